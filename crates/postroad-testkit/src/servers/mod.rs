@@ -1,0 +1,20 @@
+//! Throwaway servers for tests, and a proxy that breaks the connections to them.
+//!
+//! Each listens on a loopback port of its own, and is gone with its files when it is dropped or the
+//! test process ends, however it ends. A server whose programs are missing is `None` after a loud
+//! line on stderr, or a panic in CI. Any other failure is a panic.
+//!
+//! Every call blocks, and none needs a runtime.
+
+mod pgbouncer;
+mod ports;
+mod postgres;
+mod programs;
+mod proxy;
+mod sandbox;
+mod tls;
+mod wraparound;
+
+pub use pgbouncer::PgBouncer;
+pub use postgres::Postgres;
+pub use proxy::Proxy;
