@@ -1,0 +1,140 @@
+//! A message with all that travels with it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{MessageId, Timestamp};
+
+/// Which of a queue's keyless messages start first. Keyed messages keep their order, so they have none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    Lowest,
+    Low,
+    #[default]
+    Normal,
+    High,
+    Highest,
+}
+
+impl Priority {
+    #[doc(hidden)]
+    pub const ALL: [Self; 5] = [Self::Lowest, Self::Low, Self::Normal, Self::High, Self::Highest];
+
+    /// The stored number, with room between the levels.
+    pub(crate) fn rank(self) -> i64 {
+        (self as i64 + 2) * 16
+    }
+}
+
+/// What a stored message needs in order to run: a handler for its type, on its queue, for its subscription.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Address {
+    pub queue: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subscription: Option<String>,
+    #[serde(rename = "type")]
+    pub name: String,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} on queue {:?}", self.name, self.queue)?;
+        self.subscription.as_ref().map_or(Ok(()), |name| write!(f, " for subscription {name:?}"))
+    }
+}
+
+/// The parts of an envelope that no store looks into. They are stored as one JSON object, and the stored
+/// text is never rewritten, so fields that a newer build adds survive an older one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Meta {
+    /// The id that the sender chose.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub given_id: Option<String>,
+    /// The first message of the chain; absent in that one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub conversation: Option<MessageId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub causation: Option<MessageId>,
+    /// Absent for JSON.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_type: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub wants_reply: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
+}
+
+impl Meta {
+    pub const JSON: &str = "application/json";
+
+    pub fn encode(&self) -> Option<String> {
+        (*self != Self::default()).then(|| serde_json::to_string(self).unwrap_or_default())
+    }
+
+    pub fn decode(stored: Option<&str>) -> Result<Self, serde_json::Error> {
+        stored.map_or_else(|| Ok(Self::default()), serde_json::from_str)
+    }
+
+    pub fn content_type(&self) -> &str {
+        self.content_type.as_deref().unwrap_or(Self::JSON)
+    }
+}
+
+/// A message as its sender wrote it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub id: MessageId,
+    pub name: String,
+    pub key: Option<String>,
+    pub tenant: Option<String>,
+    pub priority: Priority,
+    pub meta: Meta,
+    pub body: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Queue(String),
+    /// Every subscription to the message's name, or to one of these former names.
+    Subscribers(&'static [&'static str]),
+}
+
+/// A time to come, by the store's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Due {
+    After(Duration),
+    At(Timestamp),
+}
+
+impl Due {
+    pub fn from(self, now: Timestamp) -> Timestamp {
+        match self {
+            Self::After(delay) => now.plus(delay),
+            Self::At(time) => time,
+        }
+    }
+}
+
+/// An envelope on its way into a store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Letter {
+    pub envelope: Envelope,
+    pub to: Destination,
+    pub due: Option<Due>,
+    pub expires: Option<Due>,
+    /// For an id that the sender chose: how long it stays seen.
+    pub remember: Option<Duration>,
+}
+
+impl Letter {
+    /// Roughly the memory that it takes.
+    pub fn size(&self) -> usize {
+        let headers = self.envelope.meta.headers.iter().map(|(name, value)| name.len() + value.len());
+        256 + self.envelope.body.len() + headers.sum::<usize>()
+    }
+}

@@ -1,0 +1,69 @@
+//! The error of every Postroad call.
+
+use std::fmt;
+
+use crate::faults::{self, Fault};
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong in a call to Postroad, and which [`Fault`] that is.
+pub struct Error {
+    fault: &'static Fault,
+    message: String,
+    source: Option<BoxError>,
+}
+
+impl Error {
+    pub(crate) fn new(fault: &'static Fault, message: String) -> Self {
+        Self { fault, message, source: None }
+    }
+
+    #[doc(hidden)]
+    pub fn because(mut self, source: impl Into<BoxError>) -> Self {
+        self.source = Some(source.into());
+        self
+    }
+
+    /// The kind of this error. Its id never changes, and `postroad explain ID` says what to do about it.
+    pub fn fault(&self) -> &'static Fault {
+        self.fault
+    }
+
+    /// Whether this error is of the kind `fault`.
+    pub fn is(&self, fault: &Fault) -> bool {
+        self.fault.id() == fault.id()
+    }
+
+    /// What went wrong, without the fault's id and name.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Whether the store was away, busy or full, so that the same call may succeed later.
+    ///
+    /// A write that failed this way may have been committed. Give a message an id to make sending it again
+    /// safe.
+    pub fn is_transient(&self) -> bool {
+        [faults::STORE_UNAVAILABLE, faults::STORE_FULL, faults::CONFLICT].iter().any(|fault| self.is(fault))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} [{} {}]", self.message, self.fault.id(), self.fault.name())
+    }
+}
+
+// `main` and `unwrap` print this form, so it is the readable one.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}

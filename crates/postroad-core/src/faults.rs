@@ -1,0 +1,274 @@
+//! The table of faults: everything that can go wrong, with what Postroad does and what an operator does.
+//!
+//! Errors, log lines, metrics, `postroad explain` and the manual's catalog all come from it. An id has five
+//! digits, of which the first two name the subsystem, and never changes.
+
+use serde::Serialize;
+
+use crate::Error;
+
+/// How soon someone should look.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Severity {
+    Info,
+    Warning,
+    Error,
+}
+
+/// What happens to the work that met a fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Outcome {
+    Retry,
+    Wait,
+    DeadLetter,
+    Refuse,
+}
+
+/// A named thing that can go wrong.
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct Fault {
+    id: u32,
+    name: &'static str,
+    subsystem: &'static str,
+    severity: Severity,
+    outcome: Outcome,
+    metric: &'static str,
+    meaning: &'static str,
+    action: &'static str,
+}
+
+impl Fault {
+    /// The fault with this id or name.
+    pub fn find(id_or_name: &str) -> Option<&'static Self> {
+        ALL.iter().copied().find(|fault| fault.name == id_or_name || id_or_name.parse() == Ok(fault.id))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    pub fn subsystem(&self) -> &'static str {
+        self.subsystem
+    }
+
+    pub fn severity(&self) -> Severity {
+        self.severity
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    /// The name of the counter that counts it.
+    pub fn metric(&self) -> &'static str {
+        self.metric
+    }
+
+    /// What happened, and what Postroad did.
+    pub fn meaning(&self) -> &'static str {
+        self.meaning
+    }
+
+    /// What an operator should do.
+    pub fn action(&self) -> &'static str {
+        self.action
+    }
+
+    #[doc(hidden)]
+    pub fn error(&'static self, message: impl Into<String>) -> Error {
+        Error::new(self, message.into())
+    }
+}
+
+macro_rules! faults {
+    ($($subsystem:literal {
+        $($id:literal $constant:ident $name:literal $metric:literal $severity:ident $outcome:ident
+          $meaning:literal $action:literal)*
+    })*) => {
+        $($(
+            #[doc = $meaning]
+            pub const $constant: &Fault = &Fault {
+                id: $id,
+                name: $name,
+                subsystem: $subsystem,
+                severity: Severity::$severity,
+                outcome: Outcome::$outcome,
+                metric: concat!("postroad_fault_", $metric, "_total"),
+                meaning: $meaning,
+                action: $action,
+            };
+        )*)*
+
+        /// Every fault, by id.
+        pub const ALL: &[&Fault] = &[$($($constant,)*)*];
+    };
+}
+
+faults! {
+    "sending" {
+        10001 OVER_LIMIT "over-limit" "over_limit" Warning Refuse
+            "A body, its headers, a key, an id or a step's sends are over their limit. Nothing was sent."
+            "Send less: keep large data elsewhere and send a reference to it, or split the work over several steps."
+        10002 INVALID_MESSAGE "invalid-message" "invalid_message" Warning Refuse
+            "A message cannot be stored or would not read back. Nothing was sent."
+            "Correct the value that the error names."
+        10003 DUPLICATE "duplicate" "duplicate" Info Refuse
+            "A message came with an id that was seen within the window. It was not stored again, and its sender was told."
+            "Nothing, unless the sender gives different messages the same id."
+        10004 NO_SUBSCRIPTION "no-subscription" "no_subscription" Warning Refuse
+            "A message was published and no subscription takes its type. No copy was stored, and its sender was told."
+            "Start the subscribing app once before its publishers: that declares its subscriptions."
+        10005 REPLY_TIMED_OUT "reply-timed-out" "reply_timed_out" Warning Wait
+            "No reply came in time. The request stays in its queue and may still be handled."
+            "See whether the queue moves with `postroad status`. Give the request an expiry if it must not run late."
+        10006 REQUEST_FAILED "request-failed" "request_failed" Warning Refuse
+            "A request was dead-lettered or expired, or its reply is not of the type that the caller expects."
+            "Read the cause in the error, or with `postroad dlq show ID`."
+        10007 EXPIRED "expired" "expired" Warning Refuse
+            "A message reached its expiry before a step started. It was removed and recorded."
+            "See `postroad removals`. Add capacity or lengthen the expiry."
+    }
+    "steps" {
+        11001 STEP_FAILED "step-failed" "step_failed" Warning Retry
+            "A handler returned an error. Nothing that it wrote or sent was committed."
+            "Read the error. The message is retried by its policy, and then dead-lettered."
+        11002 STEP_PANICKED "step-panicked" "step_panicked" Error Retry
+            "A handler panicked. Only its message failed."
+            "Fix the handler. The message is retried by its policy, and then dead-lettered."
+        11003 STEP_TIMED_OUT "step-timed-out" "step_timed_out" Warning Retry
+            "A handler ran past its timeout. It was stopped and its transaction rolled back."
+            "Find what it waits for, or raise `Policy::timeout`."
+        11004 DEAD_LETTERED "dead-lettered" "dead_lettered" Error DeadLetter
+            "A message used up its attempts or failed for good. It is kept with its errors."
+            "Read it with `postroad dlq show ID`, mend the cause, and run `postroad dlq replay ID`."
+        11005 UNDECODABLE "undecodable" "undecodable" Error DeadLetter
+            "A stored message cannot be read as the type that its handler takes."
+            "Read it with `postroad dlq show ID`. Deploy a type that reads it and replay it, or purge it."
+        11006 CLAIM_LOST "claim-lost" "claim_lost" Warning Refuse
+            "A step ended, but its message had been purged, recovered or committed already. Nothing was written."
+            "Nothing, unless it keeps happening: then look for nodes that pause for longer than their timeout."
+        11007 CONFLICT "conflict" "conflict" Info Retry
+            "A transaction met a deadlock, a serialization failure or a long lock. A step runs again at once, up to 10 times, before that costs an attempt."
+            "If it is frequent, give the conflicting messages one key, or lock rows in one order."
+        11008 TRANSACTION_ABORTED "transaction-aborted" "transaction_aborted" Error Retry
+            "A handler returned success from a transaction that had already failed or ended. Nothing was committed."
+            "Return SQL errors from the handler, or run statements that may fail inside a savepoint."
+        11009 RECORDING_FAILED "recording-failed" "recording_failed" Error Retry
+            "The store refused to record how a step ended. The message stays where it was, and the others go on."
+            "Read the database's error: look for changed privileges, triggers or constraints on Postroad's tables."
+        11010 KEY_HELD "key-held" "key_held" Error Wait
+            "A dead letter holds its key. Later messages of that key wait; other keys go on."
+            "Replay or purge the dead letter. To let keys go on by themselves, use `OnDeadLetter::ReleaseKey`."
+        11011 CRASHED_NODE "crashed-node" "crashed_node" Error DeadLetter
+            "A message was running alone when its node died, three times in a row."
+            "Look for an abort, an endless loop or exhausted memory in its handler, and then replay it."
+        11012 STEP_HUNG "step-hung" "step_hung" Error Retry
+            "A handler blocked its thread long past its timeout. Its node gave up its membership, so that the work runs again."
+            "Move blocking work to `spawn_blocking`, and restart the process to get the thread back."
+        11013 NESTED_WRITE "nested-write" "nested_write" Error Refuse
+            "A handler made a call that would wait for its own step: `invoke`, or on SQLite a write outside its open transaction."
+            "Use `step.send` and `step.tx`, which commit with the step."
+        11014 WRONG_DATABASE "wrong-database" "wrong_database" Error Refuse
+            "A transaction of one kind of database was used with a store of another."
+            "Match the sqlx database type to the store's URL; `step.uses::<DB>()` tells which it is."
+    }
+    "timers" {
+        12001 TIMERS_OVERDUE "timers-overdue" "timers_overdue" Warning Wait
+            "Timers are firing more than a minute late. They are caught up oldest first, in paced batches."
+            "Nothing after downtime. Otherwise look at the database's load."
+    }
+    "nodes" {
+        13001 NODE_EVICTED "node-evicted" "node_evicted" Warning Retry
+            "A node's heartbeat stood still for its timeout. It was evicted, and its work is being recovered."
+            "Find why that process died or paused."
+        13002 MEMBERSHIP_LOST "membership-lost" "membership_lost" Warning Retry
+            "This node found that it had been evicted. It stopped its steps and joins again as a new node."
+            "Look for a pause, or a partition between this process and the database."
+        13003 NODE_REPLACED "node-replaced" "node_replaced" Error Refuse
+            "A new Solo node of the same app started. This node was fenced, and has stopped."
+            "Run one process of a Solo app, or leave Solo mode off."
+        13004 SECOND_NODE "second-node" "second_node" Error Refuse
+            "A SQLite store already has a node."
+            "Stop the other process, use `Bus::connect` to send only, or move to PostgreSQL."
+        13005 HEARTBEAT_FAILED "heartbeat-failed" "heartbeat_failed" Warning Retry
+            "A heartbeat did not reach the store. This node evicts nobody meanwhile, and others may evict it."
+            "Check the database and the network."
+        13006 RUNTIME_STALLED "runtime-stalled" "runtime_stalled" Error Retry
+            "The async runtime made no progress. The node gave up its membership, so that its work runs elsewhere."
+            "Find what blocks the runtime's threads, and move it to `spawn_blocking`."
+        13007 SHUTDOWN_DEADLINE "shutdown-deadline" "shutdown_deadline" Warning Retry
+            "Steps were still running at the shutdown deadline. They were stopped and their messages released."
+            "Let long handlers watch `step.cancelled()`, or raise `App::drain_timeout`."
+        13008 TRANSACTIONS_NOT_ENDED "transactions-not-ended" "transactions_not_ended" Error Wait
+            "The open transactions of an evicted node or a stopped step could not be ended, so their locks may remain."
+            "Run all nodes under one database role, or grant theirs `pg_signal_backend`."
+        13009 NODE_FAILED "node-failed" "node_failed" Error Refuse
+            "A task of the node itself ended unexpectedly, and the node has stopped. Other nodes recover its work."
+            "Restart the process and report the bug."
+    }
+    "stores" {
+        14001 STORE_UNAVAILABLE "store-unavailable" "store_unavailable" Warning Retry
+            "The store is unreachable, silent, read-only or out of connections. Nodes wait and charge no attempts; callers get the error."
+            "Check the database. A write that failed this way may have been committed."
+        14002 STORE_REFUSED "store-refused" "store_refused" Error Refuse
+            "The database refused a statement or a login."
+            "Read the database's error: look at credentials, privileges and changes to Postroad's tables."
+        14003 STORE_FULL "store-full" "store_full" Error Wait
+            "The store has no room. Sends are refused, steps wait, and nothing is evicted."
+            "Free disk space, or raise the `capacity` of a memory store."
+        14004 BAD_STORE_URL "bad-store-url" "bad_store_url" Error Refuse
+            "The store's URL or options cannot be used."
+            "Correct what the error names."
+        14005 STORE_UNSUPPORTED "store-unsupported" "store_unsupported" Error Refuse
+            "The database's version, encoding or journal mode is not supported."
+            "Use PostgreSQL 15 or later with UTF8, or SQLite on a local disk."
+        14006 NO_NOTIFICATIONS "no-notifications" "no_notifications" Info Wait
+            "This node cannot listen for notifications, as behind a pooler. It finds other processes' work by polling."
+            "Nothing. For the lowest latency, connect nodes directly."
+        14007 HORIZON_PINNED "horizon-pinned" "horizon_pinned" Warning Wait
+            "An old transaction keeps vacuum from removing finished messages. Reads stay fast, but tables grow."
+            "End the session that the fault names."
+        14008 NOT_FOUND "not-found" "not_found" Warning Refuse
+            "There is no such store, queue, subscription, dead letter or handler."
+            "Check the name, and the store's URL."
+    }
+    "migrations" {
+        15001 MIGRATIONS_PENDING "migrations-pending" "migrations_pending" Error Refuse
+            "The store lacks migrations that this build needs, and this process may not apply them."
+            "Run `postroad migrate` under a role that may change the schema."
+        15002 MIGRATION_UNKNOWN "migration-unknown" "migration_unknown" Error Refuse
+            "The store has a migration from a newer build that this one cannot work with."
+            "Upgrade this build, or run `postroad migrate --to VERSION` with the newer one."
+        15003 MIGRATION_EDITED "migration-edited" "migration_edited" Error Refuse
+            "A migration in the store differs from the one in this build."
+            "Use the build that made the store. Never edit a migration that has been applied."
+        15004 MIGRATION_WAITING "migration-waiting" "migration_waiting" Warning Wait
+            "A migration needs a lock that another session holds. It gives way and tries again, for up to 10 minutes."
+            "End long transactions on Postroad's tables."
+        15005 MIGRATION_FAILED "migration-failed" "migration_failed" Error Refuse
+            "A migration failed and was rolled back. The error says which version the store has."
+            "Mend the cause and run `postroad migrate`."
+    }
+    "deploys" {
+        16001 BAD_WIRING "bad-wiring" "bad_wiring" Error Refuse
+            "An app's handlers, routes or settings contradict each other. The error lists every mistake."
+            "Correct them."
+        16002 NO_HANDLER "no-handler" "no_handler" Warning Wait
+            "Messages are waiting for a handler that no node has."
+            "Start a node that handles them, or remove them with `postroad queues purge NAME --type TYPE`."
+        16003 SUBSCRIPTION_ORPHANED "subscription-orphaned" "subscription_orphaned" Warning Wait
+            "An app is running, but none of its nodes handles one of its subscriptions. Its copies pile up."
+            "Bring the handler back, or run `postroad subscriptions retire NAME`."
+        16004 SUBSCRIPTION_RETIRED "subscription-retired" "subscription_retired" Warning Refuse
+            "This build declares a subscription that was retired. It gets no new copies."
+            "Remove the handler, or give the subscription a new name."
+    }
+}

@@ -1,0 +1,64 @@
+//! Ids of messages and nodes.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use uuid::{Builder, Uuid};
+
+use crate::lanes::digest;
+use crate::{Error, faults};
+
+/// The id of a message: a UUID, shared by all the copies of a published message.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct MessageId(Uuid);
+
+impl MessageId {
+    #[doc(hidden)]
+    pub fn from_uuid(uuid: Uuid) -> Self {
+        Self(uuid)
+    }
+
+    #[doc(hidden)]
+    pub fn uuid(self) -> Uuid {
+        self.0
+    }
+
+    /// The version 8 UUID that `parts` always give.
+    #[doc(hidden)]
+    pub fn derive(parts: &[&str]) -> Self {
+        Self(Builder::from_custom_bytes(digest(parts)).into_uuid())
+    }
+}
+
+impl fmt::Display for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for MessageId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Uuid::parse_str(text)
+            .map(Self)
+            .map_err(|_| faults::NOT_FOUND.error(format!("{text:?} is not a message id: expected a UUID")))
+    }
+}
+
+/// The id of a node: random, and new each time that a process joins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeId(pub i64);
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

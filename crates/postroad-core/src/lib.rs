@@ -1,0 +1,29 @@
+//! What every other Postroad crate agrees on: envelopes, ids, faults, limits and the store contract.
+//!
+//! This crate does no I/O. It is internal and has no stable API: depend on `postroad`.
+
+mod entropy;
+mod envelope;
+mod error;
+pub mod faults;
+mod ids;
+mod lanes;
+pub mod limits;
+mod monitor;
+pub mod scope;
+pub mod store;
+mod time;
+
+pub use entropy::Entropy;
+pub use envelope::{Address, Destination, Due, Envelope, Letter, Meta, Priority};
+pub use error::{BoxError, Error, Result};
+pub use faults::Fault;
+pub use ids::{MessageId, NodeId};
+pub use lanes::{Lane, SLOTS};
+pub use monitor::{Counter, Metrics, Monitor};
+pub use time::{Timestamp, after};
+
+/// Locks a mutex whose data stays valid even if a holder panicked.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,148 @@
+//! Membership, leases and wake-ups.
+//!
+//! Claims and leases last as long as their node's membership. Nothing releases those of a dead node: they
+//! are simply free for the taking, so recovery needs no leader and cannot be left half done.
+
+use std::ops::BitOr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, Lane, NodeId, Result};
+
+#[async_trait]
+pub trait Cluster: Send + Sync {
+    /// Makes the node a member, declares its queues and subscriptions, and, if it is Solo, ends the
+    /// membership of its app's other nodes.
+    async fn join(&self, node: NodeId, profile: &Profile) -> Result<()>;
+
+    /// A line to the store that shares nothing with other work. It connects on the runtime that first uses it.
+    fn pulse(&self, node: NodeId) -> Box<dyn Pulse>;
+
+    /// The members, by id.
+    async fn members(&self) -> Result<Vec<(NodeId, Profile)>>;
+
+    /// Who holds these slots. An owner that is no member is not shown.
+    async fn slots(&self, slots: &[Lane]) -> Result<Vec<Slot>>;
+
+    /// Leases those of these slots that are free, and wakes their keys that need one of `handlers`.
+    ///
+    /// Where a slot's last owner did not release it, a crash is counted against its first messages.
+    async fn take(&self, node: NodeId, slots: &[Lane], handlers: &[Lane]) -> Result<()>;
+
+    /// Releases those of these slots that the node holds.
+    async fn give_up(&self, node: NodeId, slots: &[Lane]) -> Result<()>;
+
+    /// Calls `wake` whenever another process may have made work, for as long as it can.
+    async fn listen(&self, node: NodeId, wake: &(dyn Fn(Wake) + Send + Sync)) -> Result<()>;
+
+    /// Tells other processes of committed work: soon, at most once for many calls, and not reliably.
+    fn announce(&self, wake: Wake);
+
+    /// Sets what to call when a transaction that was sent `within` may have ended.
+    fn on_commit(&self, wake: Arc<dyn Fn(Wake) + Send + Sync>);
+}
+
+#[async_trait]
+pub trait Pulse: Send {
+    /// Counts one heartbeat, and returns every node that is remembered.
+    async fn beat(&mut self, draining: bool) -> Result<Vec<Beat>>;
+
+    /// Ends the membership of `other` for good, and its open transactions, unless its count has moved on.
+    async fn evict(&mut self, other: NodeId, count: Option<i64>) -> Result<bool>;
+
+    /// Ends this node's membership. Whatever it still holds counts as held in a crash.
+    async fn leave(&mut self) -> Result<()>;
+}
+
+/// What a node tells the others about itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Profile {
+    pub app: String,
+    pub pid: u32,
+    pub solo: bool,
+    /// How long its heartbeat may stand still.
+    pub timeout_ms: i64,
+    /// For each handler, the message's name and then its former names.
+    pub handles: Vec<Address>,
+}
+
+/// How long a node is remembered once it is no member.
+pub const NODE_RETENTION: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Beat {
+    pub node: NodeId,
+    pub count: i64,
+    pub timeout: Duration,
+    pub standing: Standing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Active,
+    /// Still a member, but taking no more work.
+    Draining,
+    /// Left, or evicted.
+    Gone,
+    /// Fenced by a new Solo node.
+    Replaced,
+}
+
+impl Standing {
+    pub fn is_member(self) -> bool {
+        matches!(self, Self::Active | Self::Draining)
+    }
+}
+
+/// One holding of a slot. The epoch grows with every change of owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lease {
+    pub slot: Lane,
+    pub epoch: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slot {
+    pub lease: Lease,
+    pub owner: Option<NodeId>,
+    /// Messages up to this `seq` may have begun on an owner that died.
+    pub doubt: i64,
+    /// The handlers that its parked keys wait for.
+    pub needs: Vec<Lane>,
+}
+
+/// Which kinds of work may be new.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Wake(pub u8);
+
+impl Wake {
+    pub const NONE: Self = Self(0);
+    pub const MESSAGES: Self = Self(1);
+    pub const TIMERS: Self = Self(2);
+    pub const HOLDS: Self = Self(4);
+    pub const NODES: Self = Self(8);
+
+    pub fn has(self, kinds: Self) -> bool {
+        self.0 & kinds.0 != 0
+    }
+
+    /// The work that these letters make.
+    pub fn of<'a>(letters: impl IntoIterator<Item = &'a crate::Letter>) -> Self {
+        letters.into_iter().fold(Self::NONE, |wake, letter| match letter.due {
+            Some(_) => wake | Self::TIMERS | Self::MESSAGES,
+            None => wake | Self::MESSAGES,
+        })
+    }
+}
+
+impl BitOr for Wake {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}

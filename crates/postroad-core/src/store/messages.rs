@@ -1,0 +1,172 @@
+//! Writing: sends, and the commits that end steps.
+
+use std::any::Any;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use super::Lease;
+use crate::{Lane, Letter, MessageId, NodeId, Result, Timestamp, limits};
+
+/// A sqlx connection, which a store downcasts to its own kind.
+pub type AnyConnection = dyn Any + Send;
+
+#[async_trait]
+pub trait Messages: Send + Sync {
+    /// Stores all the letters in order, or none: by itself, or as part of the transaction `within`.
+    async fn send(&self, letters: &[Letter], within: Option<&mut AnyConnection>) -> Result<Vec<Sent>>;
+
+    /// Removes and records the timers with these ids that have not fired. Returns how many there were.
+    async fn cancel(&self, ids: &[MessageId], within: Option<&mut AnyConnection>) -> Result<usize>;
+
+    /// Opens a transaction for a step.
+    async fn begin(&self) -> Result<Box<dyn Transaction>>;
+
+    /// Commits steps that opened no transaction.
+    ///
+    /// Writes nothing, and fails with `CLAIM_LOST`, unless `node` still holds every message; or with
+    /// `MEMBERSHIP_LOST`, unless it still holds every lease.
+    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>>;
+
+    /// Hands back messages that `node` holds, at no cost to them. `true` marks one that may have run.
+    async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()>;
+
+    /// The replies that exist to these requests.
+    async fn replies(&self, requests: &[MessageId]) -> Result<Vec<Reply>>;
+}
+
+/// A step's open transaction. Dropping it rolls it back, even in the middle of a statement.
+#[async_trait]
+pub trait Transaction: Send {
+    fn connection(&mut self) -> &mut AnyConnection;
+
+    /// As [`Messages::commit`], together with all that was done on the connection.
+    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>>;
+
+    /// Fails if the connection was lost.
+    async fn rollback(self: Box<Self>) -> Result<()>;
+}
+
+/// What became of one message that was sent or published.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sent {
+    pub id: MessageId,
+    /// Its id was seen within the window, so it was not stored again.
+    pub duplicate: bool,
+    /// How many copies were stored: one for a send, and one for each subscription for a publish.
+    pub copies: usize,
+}
+
+impl Sent {
+    #[doc(hidden)]
+    pub fn new(id: MessageId, duplicate: bool, copies: usize) -> Self {
+        Self { id, duplicate, copies }
+    }
+}
+
+/// Names a stored message that a node holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub lane: Lane,
+    pub seq: i64,
+    /// After a failover `seq` may be another message's.
+    pub id: MessageId,
+    /// Absent for a message that is held by a claim.
+    pub keyed: Option<Keyed>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keyed {
+    pub key: Lane,
+    /// The lease on the key's slot.
+    pub lease: Lease,
+}
+
+impl Receipt {
+    /// The lane that it was sent to.
+    pub fn home(&self) -> Lane {
+        self.keyed.map_or(self.lane, |keyed| keyed.lease.slot)
+    }
+}
+
+/// All that one step writes.
+#[derive(Debug, Default)]
+pub struct Effects {
+    pub outcomes: Vec<(Receipt, Outcome)>,
+    pub letters: Vec<Letter>,
+    pub cancels: Vec<MessageId>,
+    pub replies: Vec<Reply>,
+}
+
+impl Effects {
+    /// Roughly the memory that it takes.
+    pub fn size(&self) -> usize {
+        let replies = self.replies.iter().map(|reply| reply.body.as_ref().map_or(0, Vec::len));
+        self.letters.iter().map(Letter::size).chain(replies).sum()
+    }
+}
+
+/// What becomes of a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Done,
+    /// Removed, and recorded.
+    Expired,
+    /// Runs again after `delay`, and is no longer suspect. A keyed message holds its key meanwhile.
+    Retry {
+        delay: Duration,
+        history: History,
+    },
+    /// Becomes a dead letter.
+    Dead {
+        hold_key: bool,
+        history: History,
+    },
+    /// Stays held, and is about to run alone for this many times in a row.
+    Alone(u32),
+}
+
+/// The failures of a message so far.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct History {
+    pub attempts: u32,
+    /// A JSON array of [`Attempt`]s.
+    pub errors: Option<String>,
+}
+
+impl History {
+    pub fn errors(&self) -> Vec<Attempt> {
+        self.errors.as_deref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    /// This history with one more attempt spent.
+    pub fn failed(&self, at: Timestamp, fault: u32, error: &str) -> Self {
+        let attempts = self.attempts.saturating_add(1).min(i32::MAX as u32);
+        let mut errors = self.errors();
+        if errors.len() >= limits::ERRORS_KEPT {
+            errors.remove(1);
+        }
+        errors.push(Attempt { attempt: attempts, at, fault, error: limits::error_text(error) });
+        Self { attempts, errors: serde_json::to_string(&errors).ok() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub attempt: u32,
+    pub at: Timestamp,
+    pub fault: u32,
+    pub error: String,
+}
+
+/// How long a reply waits for its caller.
+pub const REPLY_RETENTION: Duration = Duration::from_secs(3600);
+
+/// A handler's answer as JSON, or why there will be none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub request: MessageId,
+    pub body: Result<Vec<u8>, String>,
+}

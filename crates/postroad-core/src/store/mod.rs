@@ -1,0 +1,24 @@
+//! The contract between the engine and a store.
+//!
+//! A store speaks in batches and holds no policy. Every call is atomic, has a deadline, and may be repeated
+//! after its answer was lost. Only the store's clock decides what is due.
+
+mod cluster;
+mod inspection;
+mod messages;
+mod reading;
+mod upkeep;
+
+use std::sync::Arc;
+
+pub use cluster::*;
+pub use inspection::*;
+pub use messages::*;
+pub use reading::*;
+pub use upkeep::*;
+
+pub trait Store: Messages + Reading + Cluster + Inspection + Upkeep + std::fmt::Debug {}
+
+impl<S: Messages + Reading + Cluster + Inspection + Upkeep + std::fmt::Debug> Store for S {}
+
+pub type SharedStore = Arc<dyn Store>;

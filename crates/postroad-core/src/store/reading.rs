@@ -1,0 +1,138 @@
+//! Reading: how messages get from their lanes to a node.
+//!
+//! The node keeps a cursor for each lane, and the store tells it where messages have appeared since its
+//! last read. So a read never walks over finished rows, and never misses one that committed late.
+
+use async_trait::async_trait;
+
+use super::{History, Lease, Receipt};
+use crate::{Address, Lane, MessageId, NodeId, Result, Timestamp};
+
+#[async_trait]
+pub trait Reading: Send + Sync {
+    /// Finds the news, lowers the cursors to it, and reads on. News and slots are seen at one instant.
+    async fn read(&self, read: &Read) -> Result<Page>;
+
+    /// The payloads of messages that were read without theirs; `None` for one that is gone.
+    async fn load(&self, held: &[Receipt]) -> Result<Vec<Option<Payload>>>;
+
+    /// Moves messages from their slots to their keys' lanes, and gives each key a hold if it has none.
+    async fn move_aside(&self, moves: &[Aside]) -> Result<()>;
+
+    /// Reads the first messages of keys whose holds are due, and ends the holds that have none left.
+    async fn resume(&self, resume: &Resume) -> Result<Resumed>;
+}
+
+/// The lowest `seq` of a lane that may be unread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cursor {
+    pub lane: Lane,
+    pub from: i64,
+}
+
+impl Cursor {
+    pub const START: i64 = 0;
+    /// Nothing is unread until there is news.
+    pub const END: i64 = i64::MAX;
+}
+
+#[derive(Clone, Debug)]
+pub struct Read {
+    pub node: NodeId,
+    /// The [`Page::mark`] of the last read.
+    pub since: Option<String>,
+    /// Slots to read in order, each with its most rows.
+    pub follow: Vec<(Cursor, usize)>,
+    pub claim: Vec<Claim>,
+}
+
+/// Claims up to `limit` messages from the first of these open lanes that have any.
+///
+/// A message can be claimed if it has no owner, if its owner is no member, which counts as a crash against
+/// it, or if the reader owns it already, since the answer to a claim can be lost.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    pub lanes: Vec<Cursor>,
+    pub limit: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Page {
+    pub mark: String,
+    pub now: Timestamp,
+    /// The store may have lost commits or been replaced, so no cursor can be trusted.
+    pub reset: bool,
+    /// For each lane with new messages since the mark, the lowest of them.
+    pub news: Vec<Cursor>,
+    /// Where to go on in the lanes that were read. It replaces the news.
+    pub cursors: Vec<Cursor>,
+    pub messages: Vec<Stored>,
+    pub paused: Vec<String>,
+}
+
+/// A message as a store holds it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stored {
+    pub lane: Lane,
+    pub seq: i64,
+    pub id: MessageId,
+    pub address: Address,
+    pub key: Option<String>,
+    pub key_lane: Option<Lane>,
+    pub tenant: Option<String>,
+    pub sent_at: Timestamp,
+    /// When it was, or will be, ready.
+    pub due: Timestamp,
+    pub expires: Option<Timestamp>,
+    /// Its key has a hold, and it is still in its slot.
+    pub held: bool,
+    /// An attempt is known to have begun.
+    pub ran: bool,
+    /// How many nodes have died holding it since it last ran to an end.
+    pub crashes: u32,
+    /// How many of those were running nothing else.
+    pub alone: u32,
+    pub size: usize,
+    /// Left out of a read when `size` is over [`crate::limits::INLINE_BYTES`].
+    pub payload: Option<Payload>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Payload {
+    pub meta: Option<String>,
+    pub history: History,
+    pub body: Vec<u8>,
+}
+
+impl Payload {
+    pub fn size(&self) -> usize {
+        self.body.len()
+            + [&self.meta, &self.history.errors].into_iter().flatten().map(String::len).sum::<usize>()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Aside {
+    pub key: Lane,
+    pub lease: Lease,
+    pub seq: i64,
+    /// Parks the key until its slot is with a node that has this handler, named by its normal open lane.
+    pub needs: Option<Lane>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Resume {
+    /// The slots to look in, each with the most keys and the most rows to read.
+    pub slots: Vec<(Lease, usize)>,
+    /// Keys that the node is busy with.
+    pub skip: Vec<Lane>,
+    pub rows_per_key: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Resumed {
+    /// For each key, its slot and its first messages in order.
+    pub keys: Vec<(Lane, Vec<Stored>)>,
+    /// How long until it is worth asking again.
+    pub next: Option<std::time::Duration>,
+}

@@ -1,0 +1,346 @@
+//! Describing an application, and starting it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use postroad_core::store::SharedStore;
+use postroad_core::{Address, Entropy, Error, Monitor, faults, limits};
+use postroad_stores::StoreOptions;
+use serde::Serialize;
+
+use crate::context::Context;
+use crate::steps::{Call, DynMiddleware, erase};
+use crate::wiring::{Route, Settings, Wiring};
+use crate::{Handler, Input, Message, Method, Middleware, Node, Policy};
+
+/// An application: a name, handlers and settings. Every process of one service uses the same name.
+///
+/// ```
+/// use postroad::{App, Message, Result, Step};
+///
+/// #[derive(serde::Serialize, serde::Deserialize, Message)]
+/// #[message(name = "greet")]
+/// struct Greet(String);
+///
+/// async fn greet(Greet(name): Greet, _: &mut Step) -> Result {
+///     println!("Hello, {name}");
+///     Ok(())
+/// }
+///
+/// # #[tokio::main] async fn main() -> Result {
+/// let node = App::new("greeter").handle(greet).start("memory://").await?;
+/// node.bus().send(Greet("world".into())).await?;
+/// node.until_idle().await?;
+/// node.shutdown().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct App {
+    name: String,
+    handlers: Vec<Registered>,
+    queues: Vec<(&'static str, String)>,
+    policies: Vec<(&'static str, Policy)>,
+    default_policy: Policy,
+    concurrency: BTreeMap<String, usize>,
+    middleware: Vec<Arc<dyn DynMiddleware>>,
+    passed_headers: Vec<String>,
+    settings: Settings,
+}
+
+#[derive(Clone)]
+struct Registered {
+    name: &'static str,
+    formerly: &'static [&'static str],
+    type_queue: Option<&'static str>,
+    subscription: Option<String>,
+    batch: bool,
+    call: Arc<dyn Call>,
+}
+
+impl App {
+    /// The name is also that of the app's own queue, and the first part of its subscriptions' names.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            handlers: Vec::new(),
+            queues: Vec::new(),
+            policies: Vec::new(),
+            default_policy: Policy::new(),
+            concurrency: BTreeMap::new(),
+            middleware: Vec::new(),
+            passed_headers: Vec::new(),
+            settings: Settings::default(),
+        }
+    }
+
+    /// Handles a type that is sent to the app, with an `async fn(M, &mut Step) -> Result<R>`.
+    /// One that takes a `Vec<M>` gets a batch, in one step.
+    pub fn handle<I: Input, R: Serialize + 'static>(self, handler: impl Handler<I, R>) -> Self {
+        self.register::<I>(None, function(handler))
+    }
+
+    /// As [`App::handle`], with an `async fn(&self, M, &mut Step) -> Result<R>` on `state`.
+    /// Pass an `Arc` to share one state among several handlers.
+    pub fn handle_with<S, I, R>(self, state: impl Into<Arc<S>>, handler: impl Method<S, I, R>) -> Self
+    where
+        S: Send + Sync + 'static,
+        I: Input,
+        R: Serialize + 'static,
+    {
+        self.register::<I>(None, method(state.into(), handler))
+    }
+
+    /// Handles a copy of every published message of a type, under the durable subscription `app/name`.
+    ///
+    /// Each subscription has a queue of the same name. Give several handlers one name to keep their types in
+    /// key order with each other.
+    pub fn subscribe<I: Input>(self, name: &str, handler: impl Handler<I, ()>) -> Self {
+        self.register::<I>(Some(name), function(handler))
+    }
+
+    /// As [`App::subscribe`], with a method on `state`.
+    pub fn subscribe_with<S, I>(
+        self,
+        name: &str,
+        state: impl Into<Arc<S>>,
+        handler: impl Method<S, I, ()>,
+    ) -> Self
+    where
+        S: Send + Sync + 'static,
+        I: Input,
+    {
+        self.register::<I>(Some(name), method(state.into(), handler))
+    }
+
+    /// The queue that this app sends `M` to, and handles it on.
+    pub fn route<M: Message>(mut self, queue: impl Into<String>) -> Self {
+        self.queues.push((M::NAME, queue.into()));
+        self
+    }
+
+    /// The policy of this app's handlers of `M`.
+    pub fn policy<M: Message>(mut self, policy: Policy) -> Self {
+        self.policies.push((M::NAME, policy));
+        self
+    }
+
+    /// The policy of the types that have none of their own.
+    pub fn default_policy(self, default_policy: Policy) -> Self {
+        Self { default_policy, ..self }
+    }
+
+    /// How many steps of a queue each node runs at once. 16 by default.
+    pub fn concurrency(mut self, queue: impl Into<String>, steps: usize) -> Self {
+        self.concurrency.insert(queue.into(), steps);
+        self
+    }
+
+    /// Runs `middleware` around every handler. The first that is added is outermost.
+    pub fn middleware(mut self, middleware: impl Middleware) -> Self {
+        self.middleware.push(Arc::new(middleware));
+        self
+    }
+
+    /// Copies this header from a message to those that its step sends.
+    pub fn pass_header(mut self, name: impl Into<String>) -> Self {
+        self.passed_headers.push(name.into());
+        self
+    }
+
+    /// Makes this the app's only node: it fences any other, and recovers its work, the moment it starts.
+    /// On SQLite a node is always Solo.
+    pub fn solo(mut self) -> Self {
+        self.settings.solo = true;
+        self
+    }
+
+    /// How often a node beats, and after how long a silence others evict it. 2 s and 10 s by default.
+    pub fn heartbeat(mut self, every: Duration, evict_after: Duration) -> Self {
+        (self.settings.heartbeat, self.settings.node_timeout) = (every, evict_after);
+        self
+    }
+
+    /// How often a node looks for work that nobody announced. By default 1 s where there are notifications,
+    /// and otherwise 100 ms.
+    pub fn poll_interval(mut self, interval: Duration) -> Self {
+        self.settings.poll_interval = Some(interval);
+        self
+    }
+
+    /// How long running steps get to finish at shutdown. 25 s by default.
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.drain_timeout = timeout;
+        self
+    }
+
+    /// How long the runtime may be blocked, or a handler block its thread past its timeout, before the node
+    /// gives up its membership. 60 s by default.
+    pub fn hang_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.hang_timeout = timeout;
+        self
+    }
+
+    /// Opens the store, migrates it, and starts a node. Every mistake in the wiring is reported at once.
+    pub async fn start(self, store: impl Into<StoreOptions>) -> Result<Node, Error> {
+        let (wiring, options, monitor) = (self.wire()?, store.into(), Monitor::default());
+        let store = postroad_stores::open(&options, &monitor).await?;
+        let context =
+            Context { id_window: options.id_window(), ..Context::new(store.clone(), monitor, wiring) };
+        let started = Node::start(Arc::new(context)).await;
+        if started.is_err() {
+            store.close().await;
+        }
+        started
+    }
+
+    /// Starts a node on a store that is open already, with all its randomness from `entropy`.
+    #[doc(hidden)]
+    pub async fn start_on(self, store: SharedStore, entropy: Entropy) -> Result<Node, Error> {
+        Node::start(Arc::new(Context { entropy, ..Context::new(store, Monitor::default(), self.wire()?) }))
+            .await
+    }
+
+    fn register<I: Input>(mut self, subscription: Option<&str>, call: Arc<dyn Call>) -> Self {
+        self.handlers.push(Registered {
+            name: I::Message::NAME,
+            formerly: I::Message::FORMERLY,
+            type_queue: I::Message::QUEUE,
+            subscription: subscription.map(Into::into),
+            batch: I::BATCH,
+            call,
+        });
+        self
+    }
+
+    pub(crate) fn wire(&self) -> Result<Wiring, Error> {
+        let mut wiring = Wiring {
+            app: Some(self.name.clone()),
+            routes: Vec::new(),
+            queues: self.queues.iter().cloned().collect(),
+            concurrency: self.concurrency.clone(),
+            middleware: self.middleware.clone(),
+            passed_headers: (!self.passed_headers.is_empty()).then(|| self.passed_headers.clone().into()),
+            settings: self.settings,
+        };
+        let policies: BTreeMap<_, _> = self.policies.iter().copied().collect();
+        for handler in &self.handlers {
+            let subscription = handler.subscription.as_ref().map(|name| format!("{}/{name}", self.name));
+            let queue = subscription.as_deref().or(wiring.queue_of(handler.name, handler.type_queue));
+            let queue = queue.unwrap_or_default().to_owned();
+            wiring.routes.extend([&handler.name].into_iter().chain(handler.formerly).map(|name| {
+                Arc::new(Route {
+                    address: Address {
+                        queue: queue.clone(),
+                        subscription: subscription.clone(),
+                        name: (*name).into(),
+                    },
+                    call: handler.call.clone(),
+                    batch: handler.batch,
+                    policy: policies.get(handler.name).copied().unwrap_or(self.default_policy),
+                })
+            }));
+        }
+        let mistakes = self.mistakes(&wiring);
+        if mistakes.is_empty() {
+            return Ok(wiring);
+        }
+        let list: String = mistakes.iter().map(|mistake| format!("\n- {mistake}")).collect();
+        Err(faults::BAD_WIRING.error(format!("the app {:?} cannot start:{list}\n", self.name)))
+    }
+
+    fn mistakes(&self, wiring: &Wiring) -> BTreeSet<String> {
+        let mut found = BTreeSet::new();
+        let addresses = wiring.routes.iter().map(|route| &route.address);
+        let names = [("the app", &self.name)]
+            .into_iter()
+            .chain(
+                self.handlers
+                    .iter()
+                    .filter_map(|handler| Some(("the subscription", handler.subscription.as_ref()?))),
+            )
+            .chain(self.queues.iter().map(|(_, queue)| ("the queue", queue)))
+            .chain(
+                addresses
+                    .clone()
+                    .flat_map(|address| [("the queue", &address.queue), ("the type", &address.name)]),
+            );
+        found.extend(
+            names.filter_map(|(what, name)| Some(limits::check_name(what, name).err()?.message().to_owned())),
+        );
+        if self.name.contains('/') {
+            found.insert("an app's name cannot hold a slash".into());
+        }
+
+        let mut seen = BTreeSet::new();
+        found.extend(
+            addresses
+                .filter(|address| !seen.insert(*address))
+                .map(|a| format!("there are two handlers for {a}")),
+        );
+        for (name, queue) in self.queues.iter().filter(|(name, queue)| wiring.queues.get(name) != Some(queue))
+        {
+            found.insert(format!("{name:?} is routed to {queue:?} and to another queue"));
+        }
+        let mut seen = BTreeSet::new();
+        for (name, policy) in &self.policies {
+            if !seen.insert(name) {
+                found.insert(format!("{name:?} has two policies"));
+            }
+            if !self.handlers.iter().any(|handler| handler.name == *name) {
+                found.insert(format!("{name:?} has a policy and no handler"));
+            }
+            found.extend(policy.mistake().map(|why| format!("the policy of {name:?} is wrong: {why}")));
+        }
+        found.extend(self.default_policy.mistake().map(|why| format!("the default policy is wrong: {why}")));
+
+        let queues = wiring.by_queue();
+        for (queue, steps) in &self.concurrency {
+            if !queues.contains_key(queue.as_str()) {
+                let known = Vec::from_iter(queues.keys());
+                found.insert(format!(
+                    "the queue {queue:?} has a concurrency and no handler; the app handles {known:?}"
+                ));
+            }
+            if !(1..=100_000).contains(steps) {
+                found.insert(format!("the concurrency of {queue:?} is {steps}; expected 1 to 100,000"));
+            }
+        }
+        let Settings { heartbeat, node_timeout, poll_interval, hang_timeout, .. } = self.settings;
+        let usable = Duration::from_millis(1)..=Duration::from_secs(86_400);
+        if !usable.contains(&heartbeat) || node_timeout / 3 < heartbeat {
+            found.insert(format!(
+                "the heartbeat is {heartbeat:?} with eviction after {node_timeout:?}; expected 1 ms to a day, and \
+                 eviction after three beats or more"
+            ));
+        }
+        if poll_interval.is_some_and(|interval| !usable.contains(&interval)) || hang_timeout.is_zero() {
+            found.insert(
+                "the poll interval must be from 1 ms to a day, and the hang timeout above zero".into(),
+            );
+        }
+        found
+    }
+}
+
+fn function<I: Input, R: Serialize + 'static, F: Handler<I, R>>(handler: F) -> Arc<dyn Call> {
+    erase::<F, I, R>(handler, |handler, input, step| handler.start(input, step))
+}
+
+fn method<S, I, R, F>(state: Arc<S>, handler: F) -> Arc<dyn Call>
+where
+    S: Send + Sync + 'static,
+    I: Input,
+    R: Serialize + 'static,
+    F: Method<S, I, R>,
+{
+    erase::<_, I, R>((state, handler), |(state, handler), input, step| handler.start(state, input, step))
+}
+
+impl fmt::Debug for App {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("App").field("name", &self.name).finish_non_exhaustive()
+    }
+}

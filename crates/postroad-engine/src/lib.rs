@@ -1,0 +1,23 @@
+//! Postroad's engine: apps, steps, the bus and the node. It holds no SQL.
+//!
+//! This crate is internal and has no stable API: depend on `postroad`.
+
+mod app;
+mod bus;
+mod context;
+pub mod deploys;
+mod messages;
+mod node;
+mod replies;
+mod steps;
+pub mod testing;
+mod wiring;
+
+pub use app::App;
+pub use bus::{Bus, Connection, Within};
+pub use messages::{Codec, Json, Message, Outgoing};
+pub use node::Node;
+pub use replies::PendingReply;
+pub use steps::{
+    Classify, Delivery, Failure, Handler, Input, Method, Middleware, Next, OnDeadLetter, Policy, Result, Step,
+};

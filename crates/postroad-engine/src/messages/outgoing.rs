@@ -1,0 +1,212 @@
+//! A message on its way out, with the sender's choices.
+
+use std::time::{Duration, SystemTime};
+
+use postroad_core::{Destination, Due, Envelope, Letter, MessageId, Meta, Priority, Result, faults, limits};
+
+use super::{Codec, Json, Message};
+use crate::Delivery;
+use crate::context::Context;
+
+/// A message with options. Anything that takes one takes a plain message too.
+///
+/// ```
+/// # use std::time::Duration;
+/// # #[derive(serde::Serialize, serde::Deserialize, postroad::Message)]
+/// # #[message(name = "remind")]
+/// # struct Remind;
+/// let reminder = postroad::Outgoing::new(&Remind).id("order-17").delay(Duration::from_secs(3600));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Outgoing {
+    name: String,
+    formerly: &'static [&'static str],
+    type_queue: Option<&'static str>,
+    queue: Option<String>,
+    key: Option<String>,
+    tenant: Option<String>,
+    priority: Priority,
+    pub(crate) meta: Meta,
+    /// Why it cannot be sent is told by the send.
+    body: Result<Vec<u8>, String>,
+    due: Option<Due>,
+    expires: Option<Due>,
+}
+
+impl<M: Message> From<M> for Outgoing {
+    fn from(message: M) -> Self {
+        Self::new(&message)
+    }
+}
+
+impl Outgoing {
+    pub fn new<M: Message>(message: &M) -> Self {
+        let body = M::Codec::encode(message).map_err(|error| error.to_string());
+        let raw = Self::raw(M::NAME, M::Codec::CONTENT_TYPE, Vec::new());
+        Self { formerly: M::FORMERLY, type_queue: M::QUEUE, key: message.key(), body, ..raw }
+    }
+
+    /// A message of the type `name` whose body is already JSON. Its handler gets exactly these bytes.
+    pub fn json(name: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
+        let body = body.into();
+        let checked = Json::check_depth(&body)
+            .and_then(|()| Ok(serde_json::from_slice::<&serde_json::value::RawValue>(&body).map(drop)?));
+        Self {
+            body: checked.map(|()| body).map_err(|error| error.to_string()),
+            ..Self::raw(name, Meta::JSON, [])
+        }
+    }
+
+    /// A message of the type `name` with any bytes for a body. They are not checked.
+    pub fn raw(name: impl Into<String>, content_type: &str, body: impl Into<Vec<u8>>) -> Self {
+        Self {
+            name: name.into(),
+            formerly: &[],
+            type_queue: None,
+            queue: None,
+            key: None,
+            tenant: None,
+            priority: Priority::Normal,
+            meta: Meta {
+                content_type: (content_type != Meta::JSON).then(|| content_type.into()),
+                ..Meta::default()
+            },
+            body: Ok(body.into()),
+            due: None,
+            expires: None,
+        }
+    }
+
+    /// Your own id for it. A second message with this id is a duplicate, and is not stored, if it goes to the
+    /// same queue (or is published as the same type) for the same tenant while the id is remembered.
+    pub fn id(mut self, id: impl Into<String>) -> Self {
+        self.meta.given_id = Some(id.into());
+        self
+    }
+
+    /// The queue to send it to, whatever its type or the app's routes say.
+    pub fn queue(self, queue: impl Into<String>) -> Self {
+        Self { queue: Some(queue.into()), ..self }
+    }
+
+    /// The key that orders it, in place of its type's.
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self { key: Some(key.into()), ..self }
+    }
+
+    /// The tenant that it belongs to. Keys and ids are scoped by tenant, and follow-ups inherit it.
+    pub fn tenant(self, tenant: impl Into<String>) -> Self {
+        Self { tenant: Some(tenant.into()), ..self }
+    }
+
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.meta.headers.insert(name.into(), value.into());
+        self
+    }
+
+    /// Only a message with no key can have one.
+    pub fn priority(self, priority: Priority) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// It enters its queue this long after the send, by the store's clock.
+    pub fn delay(self, delay: Duration) -> Self {
+        Self { due: Some(Due::After(delay)), ..self }
+    }
+
+    /// It enters its queue at this time, by the store's clock.
+    pub fn at(self, time: SystemTime) -> Self {
+        Self { due: Some(Due::At(time.into())), ..self }
+    }
+
+    /// No attempt starts later than this long after the send. It is removed, and that is recorded.
+    pub fn expires_after(self, lifetime: Duration) -> Self {
+        Self { expires: Some(Due::After(lifetime)), ..self }
+    }
+
+    /// No attempt starts after this time. It is removed, and that is recorded.
+    pub fn expires_at(self, time: SystemTime) -> Self {
+        Self { expires: Some(Due::At(time.into())), ..self }
+    }
+
+    /// Makes it a follow-up of `cause`: of its conversation and tenant, with the headers that the app passes on.
+    /// A step does this by itself, unless it handles a batch.
+    pub fn caused_by(mut self, cause: &Delivery) -> Self {
+        (self.meta.conversation, self.meta.causation) = (Some(cause.conversation_id()), Some(cause.id()));
+        for (name, value) in cause.passed_headers() {
+            self.meta.headers.entry(name.into()).or_insert_with(|| value.into());
+        }
+        self.for_tenant(cause.tenant())
+    }
+
+    pub(crate) fn for_tenant(self, tenant: Option<&str>) -> Self {
+        Self { tenant: self.tenant.or_else(|| tenant.map(Into::into)), ..self }
+    }
+
+    /// Checks it, and gives it its id and its destination.
+    pub(crate) fn seal(self, context: &Context, publish: bool) -> Result<Letter> {
+        self.check(context, publish).inspect_err(|error| context.monitor.count_fault(error.fault(), 1))
+    }
+
+    fn check(self, context: &Context, publish: bool) -> Result<Letter> {
+        let Self { name, key, tenant, priority, meta, due, expires, .. } = self;
+        limits::check_name("the type", &name)?;
+        let invalid = |why: &str| faults::INVALID_MESSAGE.error(format!("cannot send {name:?}: {why}"));
+        let body = self.body.map_err(|why| invalid(&why))?;
+        let headers = meta.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let within_limits = || {
+            limits::check_size("the body", body.len(), limits::BODY_BYTES)?;
+            limits::check_size("the set of headers", headers, limits::HEADER_BYTES)?;
+            [
+                ("the key", &key),
+                ("the id", &meta.given_id),
+                ("the tenant", &tenant),
+                ("the content type", &meta.content_type),
+            ]
+            .into_iter()
+            .try_for_each(|(what, text)| {
+                text.as_deref().map_or(Ok(()), |text| limits::check_text(what, text))
+            })
+        };
+        within_limits()
+            .map_err(|error| error.fault().error(format!("cannot send {name:?}: {}", error.message())))?;
+        if key.is_some() && priority != Priority::Normal {
+            return Err(invalid("a message with a key keeps its order, so it cannot have a priority"));
+        }
+
+        let to = match (publish, self.queue) {
+            (true, Some(_)) => {
+                return Err(invalid("a published message goes to its subscriptions, not to a queue"));
+            }
+            (true, None) => Destination::Subscribers(self.formerly),
+            (false, queue) => {
+                let queue = queue.or_else(|| context.wiring.queue_of(&name, self.type_queue).map(Into::into));
+                let queue = queue.ok_or_else(|| {
+                    invalid("it has no queue: give its type `#[message(queue = \"…\")]`, or call `Outgoing::queue`")
+                })?;
+                limits::check_name("the queue", &queue)?;
+                Destination::Queue(queue)
+            }
+        };
+        let id = match (&meta.given_id, &to) {
+            (None, _) => context.entropy.message_id(),
+            (Some(given), Destination::Queue(queue)) => {
+                MessageId::derive(&["send", queue, tenant.as_deref().unwrap_or(""), given])
+            }
+            // By its first name, so that a rename does not make an old id new.
+            (Some(given), Destination::Subscribers(formerly)) => {
+                let name = formerly.last().copied().unwrap_or(&name);
+                MessageId::derive(&["publish", name, tenant.as_deref().unwrap_or(""), given])
+            }
+        };
+        let remember = meta.given_id.as_ref().map(|_| context.id_window);
+        Ok(Letter {
+            envelope: Envelope { id, name, key, tenant, priority, meta, body },
+            to,
+            due,
+            expires,
+            remember,
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! Commits, in groups, the steps that opened no transaction, and the failures of all steps.
+//!
+//! A group that the store refuses is split until the step at fault stands alone. That repeats commits,
+//! never handlers.
+
+use postroad_core::store::{Effects, Outcome};
+use postroad_core::{Error, faults};
+use tokio::time::sleep;
+
+use super::Backoff;
+use super::attempt::{Verdict, Worker};
+use super::inventory::{Fate, Job};
+use crate::Failure;
+use crate::steps::Class;
+
+/// Steps that have run, in the order that they ended.
+#[derive(Default)]
+pub(super) struct Group {
+    pub jobs: Vec<Vec<Job>>,
+    pub effects: Vec<Effects>,
+}
+
+impl Worker {
+    /// Returns each step's messages with their fate, or as pending if its commit must be tried again later.
+    pub async fn commit(&self, group: Group) -> Vec<(Vec<Job>, Verdict)> {
+        let context = &self.context;
+        let (mut ended, mut parts, mut backoff) = (Vec::new(), vec![group], Backoff::default());
+        while let Some(mut part) = parts.pop() {
+            match context.store.commit(self.node, &part.effects).await {
+                Ok(sent) => {
+                    context.committed(&part.effects, &sent);
+                    for (jobs, effects) in part.jobs.into_iter().zip(&part.effects) {
+                        let fate = self.fate(&jobs, effects);
+                        ended.push((jobs, Verdict::Settled(fate)));
+                    }
+                }
+                Err(error) if error.is(faults::MEMBERSHIP_LOST) => {
+                    return vec![(Vec::new(), Verdict::MembershipLost)];
+                }
+                // It may have committed; then the fence refuses the second try.
+                Err(error) if error.is(faults::STORE_UNAVAILABLE) => {
+                    context.monitor.report("", &error);
+                    sleep(backoff.next(context)).await;
+                    parts.push(part);
+                }
+                Err(_) if part.jobs.len() > 1 => {
+                    let half = part.jobs.len() / 2;
+                    parts.push(Group {
+                        jobs: part.jobs.split_off(half),
+                        effects: part.effects.split_off(half),
+                    });
+                    parts.push(part);
+                }
+                Err(error) => {
+                    let Some((jobs, effects)) = part.jobs.pop().zip(part.effects.pop()) else { continue };
+                    let verdict = self.refused(&jobs, effects, error).await;
+                    ended.push((jobs, verdict));
+                }
+            }
+        }
+        ended
+    }
+
+    async fn refused(&self, jobs: &[Job], effects: Effects, error: Error) -> Verdict {
+        let (context, first) = (&self.context, &jobs[0]);
+        let what = format!("{:?} {}", first.delivery.name(), first.delivery.id());
+        let sent_something = !(effects.letters.is_empty() && effects.replies.is_empty());
+        let handled = matches!(effects.outcomes.first(), Some((_, Outcome::Done)));
+        if handled && sent_something && error.is(faults::STORE_REFUSED) {
+            // The database will not take what the step sent, so the step has failed.
+            if jobs.len() > 1 {
+                return Verdict::Settled(Fate::Split);
+            }
+            let receipt = first.ticket.receipt;
+            if let (Ok([Some(payload)]), Ok(now)) =
+                (context.store.load(&[receipt]).await.as_deref(), context.store.now().await)
+            {
+                let mut delivery = crate::Delivery::new(*first.delivery.stored.clone());
+                delivery.meta.wants_reply = !effects.replies.is_empty();
+                delivery.stored.payload = Some(payload.clone());
+                return self.failed(
+                    &first.ticket.route,
+                    &[receipt],
+                    &[delivery],
+                    &Failure::found(error, Class::Retry),
+                    now,
+                );
+            }
+        }
+        let fault = if error.is(faults::CLAIM_LOST) || error.is_transient() {
+            error.fault()
+        } else {
+            faults::RECORDING_FAILED
+        };
+        let message = format!("could not record the end of {what}: {}", error.message());
+        context.monitor.report(first.delivery.name(), &fault.error(message));
+        if error.is(faults::CLAIM_LOST) { Verdict::Settled(Fate::Lost) } else { Verdict::Pending(effects) }
+    }
+
+    /// What a commit did to a step's messages, which all had the same kind of outcome. Reports the bad ones.
+    fn fate(&self, jobs: &[Job], effects: &Effects) -> Fate {
+        let (monitor, message) = (&self.context.monitor, &jobs[0].delivery);
+        let (name, id, queue) = (message.name(), message.id(), message.queue());
+        match effects.outcomes.first().map(|(_, outcome)| outcome) {
+            Some(Outcome::Retry { .. }) => Fate::KeyHeld,
+            Some(Outcome::Expired) => {
+                monitor.report(
+                    name,
+                    &faults::EXPIRED.error(format!("{name:?} {id} on queue {queue:?} has expired")),
+                );
+                Fate::Removed
+            }
+            Some(Outcome::Dead { hold_key, history }) => {
+                let last = history.errors().pop().map(|attempt| attempt.error).unwrap_or_default();
+                let text = format!(
+                    "{name:?} {id} on queue {queue:?} is dead after attempt {}: {last}",
+                    history.attempts
+                );
+                monitor.report(name, &faults::DEAD_LETTERED.error(text));
+                if !hold_key || message.key().is_none() {
+                    return Fate::Removed;
+                }
+                monitor.report(
+                    name,
+                    &faults::KEY_HELD.error(format!("the dead letter {id} holds its key on queue {queue:?}")),
+                );
+                Fate::KeyHeld
+            }
+            _ => Fate::Handled,
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! The heartbeat: it proves this node alive, evicts silent ones, and watches this process for hangs.
+//!
+//! It has a thread, a runtime and a connection of its own, so that a busy or blocked application cannot stop it.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use postroad_core::store::{Pulse, Standing, StoreKind, Wake};
+use postroad_core::{Error, NodeId, Result, after, faults, lock};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+
+use super::End;
+use super::detector::Detector;
+use crate::context::Context;
+use crate::wiring::{Route, Settings};
+
+/// How long leaving may take, so that shutdown ends even when the store is silent.
+const LEAVING: Duration = Duration::from_secs(2);
+
+/// The handlers that are running, with their deadlines.
+#[derive(Default)]
+pub(crate) struct Running {
+    handlers: Mutex<BTreeMap<u64, (Instant, Arc<Route>)>>,
+    next: AtomicU64,
+    /// Grows for as long as the application's runtime makes progress.
+    pub(super) progress: AtomicU64,
+}
+
+pub(crate) struct Watched<'a>(&'a Running, u64);
+
+impl Running {
+    pub fn watch(&self, deadline: Instant, route: &Arc<Route>) -> Watched<'_> {
+        let number = self.next.fetch_add(1, Relaxed);
+        lock(&self.handlers).insert(number, (deadline, route.clone()));
+        Watched(self, number)
+    }
+}
+
+impl Drop for Watched<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.handlers).remove(&self.1);
+    }
+}
+
+/// What the heartbeat has learnt.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Roster {
+    pub nodes: Vec<(NodeId, Standing)>,
+    /// Members that have missed beats. They keep what they hold, and are given nothing.
+    pub quiet: Vec<NodeId>,
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Order {
+    Beat,
+    Drain,
+    Leave,
+}
+
+/// The dispatcher's end of the heartbeat. Dropping it stops the heartbeat without a word to the store.
+pub(super) struct Heartbeat {
+    pub roster: watch::Receiver<Roster>,
+    orders: watch::Sender<Order>,
+}
+
+impl Heartbeat {
+    pub fn start(context: &Arc<Context>, node: NodeId) -> Result<Self> {
+        let ((report, roster), (orders, ordered)) =
+            (watch::channel(Roster::default()), watch::channel(Order::Beat));
+        let pulse = context.store.pulse(node);
+        let beating =
+            Beating { context: context.clone(), node, pulse, report, detector: Detector::default() };
+        if context.store.kind() == StoreKind::Memory {
+            // Its other nodes share this runtime, and a simulation must have no second thread.
+            tokio::spawn(beating.run(ordered));
+        } else {
+            let failed =
+                |error| faults::NODE_FAILED.error(format!("could not start the heartbeat's thread: {error}"));
+            let thread = std::thread::Builder::new().name("postroad-heartbeat".into());
+            let run = move || -> std::io::Result<()> {
+                tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .build()?
+                    .block_on(beating.run(ordered));
+                Ok(())
+            };
+            thread.spawn(run).map_err(failed)?;
+        }
+        Ok(Self { roster, orders })
+    }
+
+    pub fn beat_now(&self) {
+        self.orders.send_modify(|_| {});
+    }
+
+    pub fn drain(&self) {
+        self.orders.send_replace(Order::Drain);
+    }
+
+    /// Ends the membership and waits for the heartbeat to stop. Returns how the store says that it ended.
+    pub async fn leave(mut self) -> Option<End> {
+        self.orders.send_replace(Order::Leave);
+        let _ = timeout(LEAVING * 2, async { while self.roster.changed().await.is_ok() {} }).await;
+        self.roster.borrow().end.clone()
+    }
+}
+
+struct Beating {
+    context: Arc<Context>,
+    node: NodeId,
+    pulse: Box<dyn Pulse>,
+    report: watch::Sender<Roster>,
+    detector: Detector,
+}
+
+impl Beating {
+    async fn run(mut self, mut orders: watch::Receiver<Order>) {
+        let Settings { heartbeat, node_timeout, .. } = self.context.wiring.settings;
+        let (mut watchdog, mut announced) = (Watchdog::default(), Order::Beat);
+        loop {
+            let (order, started) = (*orders.borrow_and_update(), Instant::now());
+            if order == Order::Leave {
+                // The last beat tells a node that lost a lease whether it was replaced.
+                let _ = timeout(LEAVING, async { (self.beat(true).await, self.pulse.leave().await) }).await;
+                return;
+            }
+            if let Some(hang) = watchdog.check(&self.context) {
+                self.context.monitor.report("", &hang);
+                let _ = timeout_at(after(node_timeout), self.pulse.evict(self.node, None)).await;
+                return self.report.send_modify(|roster| roster.end = Some(End::Lost));
+            }
+            // Short enough that a silent connection is replaced before others lose patience.
+            let beaten = timeout_at(after(node_timeout / 3), self.beat(order == Order::Drain)).await;
+            match beaten.unwrap_or_else(|_| Err(faults::STORE_UNAVAILABLE.error("the store did not answer")))
+            {
+                Ok(()) if self.report.borrow().end.is_some() => return,
+                Ok(()) if std::mem::replace(&mut announced, order) != order => {
+                    self.context.store.announce(Wake::NODES)
+                }
+                Ok(()) => {}
+                Err(error) => {
+                    self.detector.failed();
+                    let message = format!("node {} could not beat: {}", self.node, error.message());
+                    self.context.monitor.report("", &faults::HEARTBEAT_FAILED.error(message));
+                }
+            }
+            if let Ok(Err(_)) = timeout_at(started + heartbeat, orders.changed()).await {
+                return;
+            }
+            if *orders.borrow() == Order::Beat {
+                // However often others ask, beats do not run back to back.
+                sleep_until(started + heartbeat.min(Duration::from_millis(20))).await;
+            }
+        }
+    }
+
+    async fn beat(&mut self, draining: bool) -> Result<()> {
+        let Settings { heartbeat, node_timeout, .. } = self.context.wiring.settings;
+        let beats = self.pulse.beat(draining).await?;
+        let end = match beats.iter().find(|beat| beat.node == self.node).map(|beat| beat.standing) {
+            Some(Standing::Active | Standing::Draining) => None,
+            Some(Standing::Replaced) => Some(End::Replaced),
+            Some(Standing::Gone) | None => Some(End::Lost),
+        };
+        let mut roster = Roster {
+            nodes: beats.iter().map(|beat| (beat.node, beat.standing)).collect(),
+            quiet: Vec::new(),
+            end,
+        };
+        let silences = self.detector.observe(&beats, Instant::now(), heartbeat + node_timeout / 3);
+        for (other, silence) in silences.into_iter().filter(|(beat, _)| beat.node != self.node) {
+            if silence >= other.timeout / 3 {
+                roster.quiet.push(other.node);
+            }
+            if silence >= other.timeout
+                && roster.end.is_none()
+                && self.pulse.evict(other.node, Some(other.count)).await?
+            {
+                let message =
+                    format!("node {} was silent for {silence:.1?} and has been evicted", other.node);
+                self.context.monitor.report(&other.node.to_string(), &faults::NODE_EVICTED.error(message));
+                self.context.store.announce(Wake::NODES);
+                roster
+                    .nodes
+                    .iter_mut()
+                    .filter(|(node, _)| *node == other.node)
+                    .for_each(|node| node.1 = Standing::Gone);
+            }
+        }
+        self.report.send_if_modified(|known| std::mem::replace(known, roster) != *known);
+        Ok(())
+    }
+}
+
+/// Notices hangs. It counts time a beat at most at once, so that a pause of the whole process is none.
+#[derive(Debug, Default)]
+struct Watchdog {
+    last: Option<Instant>,
+    progress: u64,
+    stalled: Duration,
+    /// How long each handler has been seen past its deadline.
+    overdue: BTreeMap<u64, Duration>,
+}
+
+impl Watchdog {
+    fn check(&mut self, context: &Context) -> Option<Error> {
+        let (Settings { heartbeat, hang_timeout, .. }, now) = (context.wiring.settings, Instant::now());
+        let passed = self.last.replace(now).map_or(Duration::ZERO, |last| (now - last).min(heartbeat));
+        let progress = context.running.progress.load(Relaxed);
+        self.stalled = if std::mem::replace(&mut self.progress, progress) == progress {
+            self.stalled + passed
+        } else {
+            Duration::ZERO
+        };
+        if self.stalled > hang_timeout.max(heartbeat * 2) {
+            return Some(
+                faults::RUNTIME_STALLED
+                    .error(format!("the runtime has made no progress for {:.1?}", self.stalled)),
+            );
+        }
+        let mut handlers = lock(&context.running.handlers);
+        let late = handlers.iter().filter(|(_, (deadline, _))| *deadline < now);
+        self.overdue = late
+            .map(|(n, _)| (*n, self.overdue.get(n).map_or(Duration::ZERO, |seen| *seen + passed)))
+            .collect();
+        self.overdue.values().find(|overdue| **overdue >= hang_timeout)?;
+        // All that are late are forgotten, so that they do not end the next membership too.
+        let hung: Vec<_> = self.overdue.keys().filter_map(|number| handlers.remove(number)).collect();
+        let address = &hung.first()?.1.address;
+        Some(
+            faults::STEP_HUNG
+                .error(format!("the handler of {address} has blocked its thread past its timeout")),
+        )
+    }
+}

@@ -1,0 +1,96 @@
+//! The calls that bring work to a node and take it away. They run one at a time, which keeps the moves, the
+//! resumes and the reads of a key in order.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use postroad_core::store::*;
+use postroad_core::{Lane, NodeId, Result};
+
+use super::attempt::Worker;
+use super::balance::{self, Candidate};
+use crate::wiring::handler_lane;
+
+#[derive(Debug)]
+pub(super) enum Request {
+    MoveAside(Vec<Aside>),
+    Release(Vec<(Receipt, bool)>),
+    GiveUp(Vec<Lane>),
+    /// With the members that must be given nothing.
+    Survey(Vec<NodeId>),
+    Resume(Resume),
+    Read(Read),
+}
+
+#[derive(Debug)]
+pub(super) enum Answer {
+    Done,
+    Surveyed(Survey),
+    Resumed(Resumed),
+    Page(Page),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Survey {
+    /// The slots that this node holds, each with whether it should keep it.
+    pub held: Vec<(Slot, bool)>,
+    /// Every slot is where it should be.
+    pub settled: bool,
+}
+
+impl Worker {
+    pub async fn ask(&self, request: &Request) -> Result<Answer> {
+        let store = &self.context.store;
+        match request {
+            Request::MoveAside(moves) => store.move_aside(moves).await.map(|()| Answer::Done),
+            Request::Release(held) => store.release(self.node, held).await.map(|()| Answer::Done),
+            Request::GiveUp(slots) => store.give_up(self.node, slots).await.map(|()| Answer::Done),
+            Request::Survey(excluded) => self.survey(excluded).await.map(Answer::Surveyed),
+            Request::Resume(resume) => store.resume(resume).await.map(Answer::Resumed),
+            Request::Read(read) => store.read(read).await.map(Answer::Page),
+        }
+    }
+
+    /// Plans the slots of this node's queues, and takes the free ones that the plan gives it.
+    async fn survey(&self, excluded: &[NodeId]) -> Result<Survey> {
+        let (store, me) = (&self.context.store, Some(self.node));
+        let queues: Vec<(_, Vec<_>)> =
+            self.context.wiring.by_queue().into_keys().map(|q| (q, Lane::slots(q).collect())).collect();
+        let all: Vec<_> = queues.iter().flat_map(|(_, slots)| slots).copied().collect();
+        let by_lane = |slots: Vec<Slot>| {
+            slots.into_iter().map(|slot| (slot.lease.slot, slot)).collect::<BTreeMap<_, _>>()
+        };
+        let mut slots = by_lane(store.slots(&all).await?);
+        let members = store.members().await?;
+
+        let mut planned = BTreeMap::new();
+        for (queue, lanes) in &queues {
+            let candidate = |(node, profile): &(NodeId, Profile)| {
+                let handlers: BTreeSet<_> =
+                    profile.handles.iter().filter(|a| a.queue == *queue).map(handler_lane).collect();
+                (!handlers.is_empty() && !excluded.contains(node)).then_some((*node, handlers))
+            };
+            let candidates: Vec<Candidate> = members.iter().filter_map(candidate).collect();
+            let slots: Vec<_> = lanes.iter().filter_map(|lane| slots.get(lane)).collect();
+            planned.extend(slots.iter().map(|slot| slot.lease.slot).zip(balance::plan(&slots, &candidates)));
+        }
+        let plan = |slot: &Slot| planned.get(&slot.lease.slot).copied().flatten();
+
+        let free: Vec<_> = slots
+            .values()
+            .filter(|slot| slot.owner.is_none() && plan(slot) == me)
+            .map(|slot| slot.lease.slot)
+            .collect();
+        if !free.is_empty() {
+            let handlers: Vec<_> =
+                self.context.wiring.routes.iter().map(|route| handler_lane(&route.address)).collect();
+            store.take(self.node, &free, &handlers).await?;
+            slots.extend(by_lane(store.slots(&free).await?));
+        }
+        let settled = slots.values().all(|slot| slot.owner == plan(slot));
+        let held = slots.into_values().filter(|slot| slot.owner == me).map(|slot| {
+            let keep = plan(&slot) == me;
+            (slot, keep)
+        });
+        Ok(Survey { held: held.collect(), settled })
+    }
+}

@@ -1,0 +1,248 @@
+//! The messages that a node holds, and where it is in each lane. It does no I/O.
+//!
+//! Key order rests on three rules:
+//!
+//! 1. A key has at most one message, or one batch, that is ready, running or being committed.
+//! 2. A message in a slot runs only if its key has no hold. Otherwise it is moved aside.
+//! 3. A message that was moved aside runs only once its slot has been read past it, and nothing of its key
+//!    is in memory. So no earlier message of the key can still be in the slot.
+//!
+//! Steps end while a call to the store is under way, so its answer can be stale. Whatever changed since the
+//! call began is remembered until the next one begins, and the answer is checked against that.
+
+mod fetching;
+mod queue;
+mod slots;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use postroad_core::store::{Aside, Receipt};
+use postroad_core::{Address, Lane, MessageId, Timestamp};
+use tokio::time::Instant;
+
+use self::queue::Queue;
+use self::slots::HeldSlot;
+use crate::Delivery;
+use crate::wiring::{Route, Wiring};
+
+/// A claimed message that has waited this long for a worker is handed back, for another node to run.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+pub(super) struct Job {
+    pub ticket: Ticket,
+    pub delivery: Delivery,
+}
+
+pub(super) struct Ticket {
+    pub receipt: Receipt,
+    pub route: Arc<Route>,
+    pub queue: usize,
+    /// The largest batch that it may be in. It halves when a batch fails.
+    batch: usize,
+    /// How many crashes it may have had a part in.
+    suspicion: u32,
+    /// A handler has begun on it, and the store does not know.
+    pub begun: bool,
+    admitted: Instant,
+}
+
+impl Ticket {
+    /// How many steps the whole node may run while this one does. One crash can happen to anyone.
+    pub fn company(&self) -> usize {
+        match self.suspicion {
+            0 | 1 => usize::MAX,
+            2 => 4,
+            _ => 1,
+        }
+    }
+}
+
+/// How a step ended, for the messages that were in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    Handled,
+    /// Gone from the queue without being handled. A key goes on.
+    Removed,
+    /// Gone from the node until a retry or a replay. A key waits for it.
+    KeyHeld,
+    /// The store says that this node does not hold them, or not all.
+    Lost,
+    /// Still held, and to be run again.
+    Again,
+    /// Still held, and to be run again in smaller batches.
+    Split,
+}
+
+#[derive(Default)]
+pub(super) struct Inventory {
+    queues: Vec<Queue>,
+    /// The queue of every lane that the node may read.
+    homes: HashMap<Lane, usize>,
+    routes: HashMap<Address, Arc<Route>>,
+    /// For each open lane and each held slot, the lowest `seq` that may be unread.
+    cursors: HashMap<Lane, i64>,
+    slots: BTreeMap<Lane, HeldSlot>,
+    /// Every message that is held, and those in `departed`.
+    known: HashSet<(i64, MessageId)>,
+    /// Messages that were let go since the present call began.
+    departed: Vec<(i64, MessageId)>,
+    /// Lanes whose cursors were set back since the present call began.
+    rewound: BTreeSet<Lane>,
+    /// Keys with messages in `moves`, or that got a hold since the present call began.
+    diverted: BTreeSet<Lane>,
+    moves: Vec<(Aside, MessageId)>,
+    releases: Vec<(Receipt, bool)>,
+    /// Some key may be due to resume.
+    pub check_holds: bool,
+    draining: bool,
+}
+
+impl Inventory {
+    pub fn new(wiring: &Wiring) -> Self {
+        let mut inventory = Self::default();
+        for (index, (name, routes)) in wiring.by_queue().into_iter().enumerate() {
+            let concurrency = wiring.concurrency.get(name).copied().unwrap_or(Wiring::DEFAULT_CONCURRENCY);
+            let queue = Queue::new(name, concurrency, &routes);
+            inventory.cursors.extend(queue.open.iter().map(|lane| (*lane, 0)));
+            inventory
+                .homes
+                .extend(queue.open.iter().copied().chain(Lane::slots(name)).map(|lane| (lane, index)));
+            inventory.routes.extend(routes.into_iter().map(|route| (route.address.clone(), route.clone())));
+            inventory.queues.push(queue);
+        }
+        inventory
+    }
+
+    pub fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// The next message of a queue to run, if it has a free worker.
+    pub fn peek(&self, queue: usize) -> Option<&Ticket> {
+        self.queues[queue].peek()
+    }
+
+    /// Takes the next message or batch of a queue, and a worker for it.
+    pub fn start(&mut self, queue: usize, now: Timestamp) -> Vec<Job> {
+        self.queues[queue].start(now)
+    }
+
+    /// Frees a worker, which spent `took` on `messages`.
+    pub fn worker_done(&mut self, queue: usize, messages: usize, took: Duration) {
+        self.queues[queue].worker_done(messages, took);
+    }
+
+    /// Takes in the end of one step.
+    pub fn finish(&mut self, jobs: Vec<Job>, fate: Fate) {
+        let Some(index) = jobs.first().map(|job| job.ticket.queue) else { return };
+        let mut keys: Vec<_> =
+            jobs.iter().filter_map(|job| job.ticket.receipt.keyed).map(|keyed| keyed.key).collect();
+        keys.sort_unstable();
+        keys.dedup();
+        let (half, stopped) = (jobs.len().div_ceil(2), self.draining || self.queues[index].paused);
+        for mut job in jobs.into_iter().rev() {
+            match fate {
+                Fate::Again | Fate::Split if stopped => self.hand_back(job),
+                Fate::Again => self.queues[index].put_back(job),
+                Fate::Split => {
+                    job.ticket.batch = half;
+                    self.queues[index].put_back(job);
+                }
+                Fate::Lost => self.hand_back(job),
+                Fate::Handled | Fate::Removed | Fate::KeyHeld => {
+                    if fate != Fate::Handled && job.delivery.stored.alone > 0 {
+                        self.acquit();
+                    }
+                    self.forget(&job);
+                }
+            }
+        }
+        for key in keys {
+            if matches!(fate, Fate::KeyHeld | Fate::Lost) {
+                self.check_holds = true;
+                for follower in self.queues[index].take_followers(key) {
+                    match (fate, follower.ticket.receipt) {
+                        (Fate::KeyHeld, Receipt { lane, seq, id, keyed: Some(keyed) }) if !lane.is_key() => {
+                            self.queues[index].count(&follower, -1);
+                            self.divert(Aside { key, lease: keyed.lease, seq, needs: None }, id);
+                            self.releases
+                                .extend(follower.ticket.begun.then_some((follower.ticket.receipt, true)));
+                        }
+                        _ => self.hand_back(follower),
+                    }
+                }
+                self.diverted.extend((fate == Fate::KeyHeld).then_some(key));
+            }
+            self.check_holds |= self.queues[index].advance(key);
+        }
+    }
+
+    /// Hands back the claims that wait too long, as when quick messages give way to slow ones.
+    pub fn shed(&mut self, now: Instant) {
+        for index in 0..self.queues.len() {
+            let waited =
+                |job: &Job| job.ticket.receipt.keyed.is_none() && now - job.ticket.admitted >= LONGEST_WAIT;
+            let jobs = self.queues[index]
+                .take_waiting(|job| waited(job) && job.ticket.suspicion < 2 && !job.ticket.begun);
+            if !jobs.is_empty() {
+                self.queues[index].slowed(LONGEST_WAIT);
+            }
+            jobs.into_iter().for_each(|job| self.hand_back(job));
+        }
+    }
+
+    /// Takes no more work, and hands back all that has not started.
+    pub fn drain(&mut self) {
+        self.draining = true;
+        (0..self.queues.len()).for_each(|queue| self.hand_back_waiting(queue, |_| true));
+    }
+
+    /// Whether nothing at all is left to run, hand back or give up.
+    pub fn is_empty(&self) -> bool {
+        self.queues.iter().all(|queue| queue.held() == 0) && self.releases.is_empty() && self.slots.is_empty()
+    }
+
+    fn hand_back_waiting(&mut self, queue: usize, which: impl Fn(&Job) -> bool) {
+        self.queues[queue].take_waiting(which).into_iter().for_each(|job| self.hand_back(job));
+    }
+
+    /// Lets go of a message that is still in the store, so that it is read again, here or elsewhere.
+    fn hand_back(&mut self, job: Job) {
+        if job.ticket.begun || job.ticket.receipt.keyed.is_none() {
+            self.releases.push((job.ticket.receipt, job.ticket.begun));
+        }
+        self.forget(&job);
+        self.rewind(job.ticket.receipt.lane, job.ticket.receipt.seq);
+    }
+
+    fn forget(&mut self, job: &Job) {
+        self.queues[job.ticket.queue].count(job, -1);
+        self.departed.push((job.ticket.receipt.seq, job.ticket.receipt.id));
+    }
+
+    fn rewind(&mut self, lane: Lane, seq: i64) {
+        match self.cursors.get_mut(&lane) {
+            Some(cursor) => {
+                *cursor = seq.min(*cursor);
+                self.rewound.insert(lane);
+            }
+            None => self.check_holds = true,
+        }
+    }
+
+    fn divert(&mut self, aside: Aside, id: MessageId) {
+        self.known.insert((aside.seq, id));
+        self.diverted.insert(aside.key);
+        self.moves.push((aside, id));
+    }
+
+    /// The message that crashed nodes has been found, so the others need no more care.
+    fn acquit(&mut self) {
+        self.slots.values_mut().for_each(|slot| slot.suspicion = (0, 0));
+        let innocent =
+            self.queues.iter_mut().flat_map(Queue::waiting).filter(|job| job.delivery.stored.alone == 0);
+        innocent.for_each(|job| job.ticket.suspicion = 0);
+    }
+}

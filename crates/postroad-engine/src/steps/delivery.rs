@@ -1,0 +1,121 @@
+//! What is known about a message besides its content.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use postroad_core::store::{History, Payload, Stored};
+use postroad_core::{MessageId, Meta, Priority};
+
+/// The envelope of a message that is being handled.
+#[derive(Debug)]
+pub struct Delivery {
+    pub(crate) stored: Box<Stored>,
+    pub(crate) meta: Meta,
+    /// The names of the headers that follow-ups inherit.
+    pub(crate) passed: Option<Arc<[String]>>,
+}
+
+impl Delivery {
+    pub(crate) fn new(stored: Stored) -> Self {
+        Self { stored: Box::new(stored), meta: Meta::default(), passed: None }
+    }
+
+    pub fn id(&self) -> MessageId {
+        self.stored.id
+    }
+
+    /// The id that its sender chose, if it chose one.
+    pub fn given_id(&self) -> Option<&str> {
+        self.meta.given_id.as_deref()
+    }
+
+    /// The name of its type, as it is stored.
+    pub fn name(&self) -> &str {
+        &self.stored.address.name
+    }
+
+    pub fn queue(&self) -> &str {
+        &self.stored.address.queue
+    }
+
+    /// The subscription that this copy of a published message is for.
+    pub fn subscription(&self) -> Option<&str> {
+        self.stored.address.subscription.as_deref()
+    }
+
+    pub fn key(&self) -> Option<&str> {
+        self.stored.key.as_deref()
+    }
+
+    pub fn tenant(&self) -> Option<&str> {
+        self.stored.tenant.as_deref()
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.meta.headers.get(name).map(String::as_str)
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.meta.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// The id of the first message in the chain that led to this one.
+    pub fn conversation_id(&self) -> MessageId {
+        self.meta.conversation.unwrap_or(self.id())
+    }
+
+    /// The id of the message whose step sent this one.
+    pub fn causation_id(&self) -> Option<MessageId> {
+        self.meta.causation
+    }
+
+    pub fn priority(&self) -> Priority {
+        self.stored.lane.priority()
+    }
+
+    pub fn content_type(&self) -> &str {
+        self.meta.content_type()
+    }
+
+    /// The bytes that were sent.
+    pub fn body(&self) -> &[u8] {
+        self.stored.payload.as_ref().map_or(&[], |payload| &payload.body)
+    }
+
+    /// By the store's clock.
+    pub fn sent_at(&self) -> SystemTime {
+        self.stored.sent_at.into()
+    }
+
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.stored.expires.map(Into::into)
+    }
+
+    /// Which attempt this is, from 1. Snoozes, crashes and outages do not count.
+    pub fn attempt(&self) -> u32 {
+        self.history().attempts.saturating_add(1)
+    }
+
+    /// Whether a handler may have begun on this message before, and so had effects outside the database.
+    /// After a crash it errs on the side of `true`.
+    pub fn may_have_run(&self) -> bool {
+        self.stored.ran || self.stored.crashes > 0
+    }
+
+    /// A UUID to give to outside systems so that they act once. It is the same through retries, recovery
+    /// and replay, and differs between the subscribers of one message.
+    pub fn idempotency_key(&self) -> String {
+        MessageId::derive(&["step", &self.id().to_string(), self.subscription().unwrap_or("")]).to_string()
+    }
+
+    pub(crate) fn history(&self) -> &History {
+        const NONE: &History = &History { attempts: 0, errors: None };
+        self.stored.payload.as_ref().map_or(NONE, |Payload { history, .. }| history)
+    }
+
+    pub(crate) fn passed_headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.headers().filter(|(name, _)| {
+            self.passed.iter().flat_map(|names| names.iter()).any(|passed| passed == name)
+        })
+    }
+}

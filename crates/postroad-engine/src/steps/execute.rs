@@ -1,0 +1,139 @@
+//! Runs a handler and, if it opened a transaction, commits it. Queued messages and `invoke` both come here.
+
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use postroad_core::store::{Effects, Outcome, Receipt, Sent};
+use postroad_core::{Error, NodeId, after, faults, scope};
+use tracing::Instrument;
+
+use super::{Class, Delivery, Failure, Next, Result, Step};
+use crate::context::Context;
+use crate::wiring::Route;
+
+/// How often a step runs again for a deadlock or a serialization failure before that costs an attempt.
+const CONFLICT_RERUNS: u32 = 10;
+
+/// A handler's success.
+pub(crate) struct Executed {
+    pub effects: Effects,
+    /// Present if the effects have been committed, with the handler's transaction.
+    pub sent: Option<Vec<Sent>>,
+    /// The reply to a message that was not queued, which goes straight to its caller.
+    pub reply: Option<Vec<u8>>,
+}
+
+pub(crate) async fn execute(
+    context: &Arc<Context>,
+    route: &Arc<Route>,
+    deliveries: &mut Vec<Delivery>,
+    node: NodeId,
+    receipts: &[Receipt],
+) -> Result<Executed> {
+    let mut reruns = 0;
+    loop {
+        let mut step = Step::new(context, std::mem::take(deliveries), route.batch);
+        let result = match handle(&mut step, route).await {
+            Ok(()) => commit(&mut step, node, receipts).await,
+            Err(failure) => Err(roll_back(&mut step, failure).await),
+        };
+        *deliveries = step.deliveries;
+        deliveries.iter_mut().for_each(|delivery| delivery.stored.ran = true);
+        match result {
+            Err(failure)
+                if failure.class == Class::Retry && reruns < CONFLICT_RERUNS && failure.is_conflict() =>
+            {
+                context.monitor.report(&route.address.name, &faults::CONFLICT.error(failure.to_string()));
+                tokio::time::sleep(context.entropy.jitter(Duration::from_millis(1 << reruns))).await;
+                reruns += 1;
+            }
+            result => return result,
+        }
+    }
+}
+
+async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
+    let context = step.context.clone();
+    let delivery = step.delivery();
+    let span = tracing::info_span!(target: "postroad", "step", r#type = delivery.name(), id = %delivery.id());
+    let deadline = after(route.policy.timeout);
+    let next = Next { middleware: &context.wiring.middleware, handler: &*route.call };
+    let stopped = {
+        let _watched = context.running.watch(deadline, route);
+        let handler = AssertUnwindSafe(scope::enter(next.run(step)).instrument(span)).catch_unwind();
+        tokio::select! {
+            biased;
+            result = handler => match result {
+                Ok(result) => Ok(result),
+                Err(panic) => Err(faults::STEP_PANICKED.error(format!("the handler panicked: {}", panic_text(&*panic)))),
+            },
+            () = async { tokio::time::sleep_until(deadline).await } => {
+                Err(faults::STEP_TIMED_OUT.error(format!("the handler ran for over {:?}", route.policy.timeout)))
+            }
+            () = context.out_of_time.cancelled() => Err(faults::SHUTDOWN_DEADLINE.error("the node is shutting down")),
+        }
+    };
+    match stopped {
+        Ok(result) => result?,
+        Err(error) => {
+            // It may have been stopped in the middle of a statement, so its connection cannot be used again.
+            *step.transaction() = None;
+            return Err(Failure::found(error, Class::Retry));
+        }
+    }
+    step.refused.take().map_or(Ok(()), |error| Err(Failure::found(error, Class::Permanent)))
+}
+
+fn panic_text(panic: &(dyn Any + Send)) -> &str {
+    let text =
+        panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("with a value that is not text")
+}
+
+async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<Executed> {
+    if step.context.probe.as_ref().is_some_and(|probe| !receipts.is_empty() && probe.crashes(step.delivery()))
+    {
+        return std::future::pending().await;
+    }
+    let mut effects = std::mem::take(&mut step.effects);
+    effects.outcomes = receipts.iter().map(|receipt| (*receipt, Outcome::Done)).collect();
+    let reply = effects.replies.pop_if(|_| receipts.is_empty()).and_then(|reply| reply.body.ok());
+    let Some(transaction) = step.transaction().take() else {
+        return Ok(Executed { effects, sent: None, reply });
+    };
+    match transaction.commit(node, std::slice::from_ref(&effects)).await {
+        Ok(sent) => Ok(Executed { effects, sent: Some(sent), reply }),
+        Err(error) if error.is_transient() && !error.is(faults::CONFLICT) => {
+            Err(Failure::found(error, Class::Outage))
+        }
+        Err(error) => Err(Failure::found(error, Class::Retry)),
+    }
+}
+
+/// Ends a failed step's transaction, and finds out whether the store is to blame.
+async fn roll_back(step: &mut Step, mut failure: Failure) -> Failure {
+    let mut outage = step.kept_waiting && failure.fault != faults::SHUTDOWN_DEADLINE;
+    if let Some(transaction) = step.transaction().take() {
+        let cause = failure.downcast_ref().map(postroad_stores::classify);
+        // An I/O error may be another database's; if it is ours, the rollback fails too.
+        let reported = failure
+            .downcast_ref::<sqlx::Error>()
+            .is_some_and(|error| error.as_database_error().is_some())
+            && cause.is_some_and(|fault| fault == faults::STORE_UNAVAILABLE || fault == faults::STORE_FULL);
+        outage |= reported || transaction.rollback().await.is_err();
+        failure.fault = cause.filter(|_| reported).unwrap_or(failure.fault);
+    }
+    if failure.fault == faults::STEP_FAILED {
+        // The errors of our own calls that mean a bug in the handler keep their names.
+        let own = failure.downcast_ref::<Error>().map(Error::fault);
+        let named = own.filter(|fault| [faults::NESTED_WRITE, faults::WRONG_DATABASE].contains(fault));
+        failure.fault = named.unwrap_or(if outage { faults::STORE_UNAVAILABLE } else { failure.fault });
+    }
+    if outage {
+        failure.class = Class::Outage;
+    }
+    failure
+}

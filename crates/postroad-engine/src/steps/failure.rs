@@ -1,0 +1,151 @@
+//! A handler's error, and what it asks to be done.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::time::Duration;
+
+use postroad_core::{BoxError, Error, Fault, faults};
+
+/// What a handler returns. `?` accepts any error, and by default the message is retried.
+pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
+
+/// Why a step failed, and what should happen to its message. Any error converts into it.
+pub struct Failure {
+    error: BoxError,
+    pub(crate) class: Class,
+    pub(crate) fault: &'static Fault,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    Retry,
+    RetryAfter(Duration),
+    Snooze(Duration),
+    Permanent,
+    /// The store failed, not the message.
+    Outage,
+}
+
+impl<E: Into<BoxError>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self { error: error.into(), class: Class::Retry, fault: faults::STEP_FAILED }
+    }
+}
+
+impl Failure {
+    /// Retry by the message's policy. This is what `?` does.
+    pub fn retry(error: impl Into<Failure>) -> Self {
+        Self { class: Class::Retry, ..error.into() }
+    }
+
+    /// Spend an attempt, and retry after `delay` in place of the policy's back-off.
+    pub fn retry_after(delay: Duration, error: impl Into<Failure>) -> Self {
+        Self { class: Class::RetryAfter(delay), ..error.into() }
+    }
+
+    /// Run again after `delay`, with no attempt spent and no error recorded.
+    pub fn snooze(delay: Duration) -> Self {
+        Self { class: Class::Snooze(delay), ..Self::from("the handler snoozed") }
+    }
+
+    /// Dead-letter the message now.
+    pub fn permanent(error: impl Into<Failure>) -> Self {
+        Self { class: Class::Permanent, ..error.into() }
+    }
+
+    /// A failure that Postroad found, and that the handler did not return.
+    pub(crate) fn found(error: Error, class: Class) -> Self {
+        Self { fault: error.fault(), error: error.into(), class }
+    }
+
+    /// The kind of failure: `STEP_FAILED` for a handler's own error.
+    pub fn fault(&self) -> &'static Fault {
+        self.fault
+    }
+
+    /// The error of type `E` that this is, or that caused it.
+    pub fn downcast_ref<E: StdError + 'static>(&self) -> Option<&E> {
+        self.chain().find_map(|error| error.downcast_ref())
+    }
+
+    pub fn into_error(self) -> BoxError {
+        self.error
+    }
+
+    fn chain(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {
+        std::iter::successors(Some(&*self.error as &(dyn StdError + 'static)), |error| (*error).source())
+            .take(32)
+    }
+
+    /// Whether the database asked for the transaction to be run again.
+    pub(crate) fn is_conflict(&self) -> bool {
+        match self.downcast_ref() {
+            Some(error) => postroad_stores::classify(error) == faults::CONFLICT,
+            // Some wrappers hide an error's type and keep only its text.
+            None => ["deadlock detected", "could not serialize access"]
+                .iter()
+                .any(|t| self.to_string().contains(t)),
+        }
+    }
+}
+
+impl fmt::Display for Failure {
+    /// The error and its causes, leaving out each that the text so far already has.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = String::new();
+        for error in self.chain() {
+            let part = error.to_string();
+            if !text.contains(&part) {
+                text = if text.is_empty() { part } else { format!("{text}: {part}") };
+            }
+            // Postroad's own errors say all that their causes do.
+            if error.is::<Error>() {
+                break;
+            }
+        }
+        f.write_str(&text)
+    }
+}
+
+impl fmt::Debug for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Says, where an error arises, what should happen to the message.
+///
+/// ```
+/// use postroad::Classify;
+///
+/// fn cents(text: &str) -> postroad::Result<i64> {
+///     text.parse().permanent()
+/// }
+/// ```
+pub trait Classify<T>: sealed::Sealed {
+    /// Dead-letter the message now.
+    fn permanent(self) -> Result<T>;
+    /// Spend an attempt, and retry after `delay`.
+    fn retry_after(self, delay: Duration) -> Result<T>;
+    /// Run again after `delay`, with no attempt spent.
+    fn snooze(self, delay: Duration) -> Result<T>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<T, E> Sealed for Result<T, E> {}
+}
+
+impl<T, E: Into<Failure>> Classify<T> for Result<T, E> {
+    fn permanent(self) -> Result<T> {
+        self.map_err(Failure::permanent)
+    }
+
+    fn retry_after(self, delay: Duration) -> Result<T> {
+        self.map_err(|error| Failure::retry_after(delay, error))
+    }
+
+    fn snooze(self, delay: Duration) -> Result<T> {
+        self.map_err(|error| Failure { class: Class::Snooze(delay), ..error.into() })
+    }
+}

@@ -1,0 +1,17 @@
+//! A step: a message comes in, a handler runs, and its effects commit together or not at all.
+
+mod delivery;
+mod execute;
+mod failure;
+mod handler;
+mod policy;
+mod step;
+
+pub use delivery::Delivery;
+pub(crate) use execute::{Executed, execute};
+pub(crate) use failure::Class;
+pub use failure::{Classify, Failure, Result};
+pub(crate) use handler::{Call, DynMiddleware, erase};
+pub use handler::{Handler, Input, Method, Middleware, Next};
+pub use policy::{OnDeadLetter, Policy};
+pub use step::Step;

@@ -1,0 +1,154 @@
+//! What a handler is given besides its message.
+
+use std::any::type_name;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use postroad_core::store::{Effects, StoreKind, Transaction};
+use postroad_core::{Error, MessageId, faults, limits};
+
+use super::Delivery;
+use crate::Outgoing;
+use crate::context::Context;
+
+/// One run of a handler. All that is done through it commits together with the message's removal, or not at all.
+pub struct Step {
+    pub(super) context: Arc<Context>,
+    /// Never empty.
+    pub(super) deliveries: Vec<Delivery>,
+    pub(super) batch: bool,
+    /// In a mutex only so that `&Step` can be held across an await.
+    transaction: Mutex<Option<Box<dyn Transaction>>>,
+    /// It is waiting for the store to open its transaction, or that failed.
+    pub(super) kept_waiting: bool,
+    pub(super) effects: Effects,
+    /// The first thing that could not be sent.
+    pub(super) refused: Option<Error>,
+}
+
+impl Step {
+    pub(super) fn new(context: &Arc<Context>, deliveries: Vec<Delivery>, batch: bool) -> Self {
+        let (transaction, effects) = Default::default();
+        Self {
+            context: context.clone(),
+            deliveries,
+            batch,
+            transaction,
+            kept_waiting: false,
+            effects,
+            refused: None,
+        }
+    }
+
+    pub(super) fn transaction(&mut self) -> &mut Option<Box<dyn Transaction>> {
+        self.transaction.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The envelope of the message; for a batch, of its first.
+    pub fn delivery(&self) -> &Delivery {
+        &self.deliveries[0]
+    }
+
+    /// The envelopes of a batch, in the order of its messages.
+    pub fn deliveries(&self) -> &[Delivery] {
+        &self.deliveries
+    }
+
+    /// See [`Delivery::idempotency_key`]. In a batch, take each message's own from [`Step::deliveries`].
+    pub fn idempotency_key(&self) -> String {
+        self.delivery().idempotency_key()
+    }
+
+    /// Whether the store is a database of the sqlx type `DB`.
+    pub fn uses<DB: sqlx::Database>(&self) -> bool {
+        match self.context.store.kind() {
+            StoreKind::Postgres => DB::NAME == "PostgreSQL",
+            StoreKind::Sqlite => DB::NAME == "SQLite",
+            StoreKind::Memory => false,
+        }
+    }
+
+    /// The step's transaction, for your own SQL. It begins when it is first asked for, and Postroad commits it.
+    ///
+    /// `DB` is the store's sqlx database: `Postgres` or `Sqlite`.
+    pub async fn tx<DB: sqlx::Database>(&mut self) -> Result<&mut DB::Connection, Error> {
+        self.connection().await
+    }
+
+    /// The store's connection, of type `C`.
+    #[doc(hidden)]
+    pub async fn connection<C: 'static>(&mut self) -> Result<&mut C, Error> {
+        if self.transaction().is_none() {
+            self.kept_waiting = true;
+            let begun = self.context.store.begin().await;
+            self.kept_waiting = begun.as_ref().is_err_and(Error::is_transient);
+            *self.transaction() = Some(begun?);
+        }
+        let kind = self.context.store.kind();
+        self.transaction().as_mut().and_then(|open| open.connection().downcast_mut()).ok_or_else(|| {
+            let wanted = type_name::<C>().rsplit("::").next().unwrap_or_default();
+            faults::WRONG_DATABASE
+                .error(format!("the handler asked for a {wanted}, and the store is {kind:?}"))
+        })
+    }
+
+    /// Sends a message to its queue when the step commits, and returns its id. One that cannot be sent fails the step.
+    pub fn send(&mut self, message: impl Into<Outgoing>) -> MessageId {
+        self.post(message.into(), false)
+    }
+
+    /// Publishes a message to every subscription when the step commits. One that cannot be sent fails the step.
+    pub fn publish(&mut self, message: impl Into<Outgoing>) -> MessageId {
+        self.post(message.into(), true)
+    }
+
+    /// Cancels a delayed message when the step commits, if it has not entered its queue by then.
+    pub fn cancel(&mut self, id: MessageId) {
+        self.effects.letters.retain(|letter| letter.envelope.id != id || letter.due.is_none());
+        self.effects.cancels.push(id);
+    }
+
+    /// Whether the node has begun to shut down. A long handler can then stop early with [`Failure::snooze`].
+    ///
+    /// [`Failure::snooze`]: crate::Failure::snooze
+    pub fn is_cancelled(&self) -> bool {
+        self.context.stopping.is_cancelled()
+    }
+
+    /// Completes when the node begins to shut down.
+    pub fn cancelled(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.context.stopping.clone().cancelled_owned()
+    }
+
+    fn post(&mut self, message: Outgoing, publish: bool) -> MessageId {
+        let message = match self.delivery() {
+            cause if !self.batch && message.meta.causation.is_none() => message.caused_by(cause),
+            first => message.for_tenant(first.tenant()),
+        };
+        let sealed = if self.effects.letters.len() < limits::STEP_SENDS {
+            message.seal(&self.context, publish)
+        } else {
+            Err(faults::OVER_LIMIT.error(format!("a step can send at most {} messages", limits::STEP_SENDS)))
+        };
+        match sealed {
+            Ok(letter) => {
+                let id = letter.envelope.id;
+                self.effects.letters.push(letter);
+                id
+            }
+            Err(error) => {
+                self.refused.get_or_insert(error);
+                self.context.entropy.message_id()
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step")
+            .field("type", &self.delivery().name())
+            .field("id", &self.delivery().id())
+            .finish()
+    }
+}

@@ -1,0 +1,415 @@
+-- A function, so that a test can move the clock at no cost to anyone else.
+create function postroad.now() returns timestamptz language sql stable
+as 'select pg_catalog.statement_timestamp()';
+
+-- CACHE 1: a send that begins after another has committed must get a higher number.
+create sequence postroad.seq cache 1;
+
+-- `owner` is in no index and pages are left half empty, so that a claim writes no index entry.
+create table postroad.messages (
+    lane         bigint      not null,
+    seq          bigint      not null default nextval('postroad.seq'),
+    xid          xid8        not null default pg_current_xact_id(),
+    owner        bigint,
+    key_lane     bigint,
+    sent_at      timestamptz not null default postroad.now(),
+    due          timestamptz not null default postroad.now(),
+    expires      timestamptz,
+    id           uuid        not null,
+    attempts     integer     not null default 0,
+    crashes      integer     not null default 0,
+    alone        integer     not null default 0,
+    ran          boolean     not null default false,
+    queue        text        not null,
+    subscription text,
+    type         text        not null,
+    key          text,
+    tenant       text,
+    meta         text,
+    errors       text,
+    body         text,
+    bytes        bytea,
+    primary key (lane, seq)
+) with (
+    fillfactor = 50,
+    autovacuum_vacuum_scale_factor = 0.05,
+    autovacuum_vacuum_threshold = 10000,
+    -- Truncating takes a lock that stops every reader and sender.
+    vacuum_truncate = false
+);
+create index messages_xid on postroad.messages (xid);
+
+create table postroad.timers (
+    seq          bigint      primary key default nextval('postroad.seq'),
+    lane         bigint      not null,
+    key_lane     bigint,
+    sent_at      timestamptz not null default postroad.now(),
+    due          timestamptz not null,
+    expires      timestamptz,
+    id           uuid        not null,
+    attempts     integer     not null default 0,
+    ran          boolean     not null default false,
+    queue        text        not null,
+    subscription text,
+    type         text        not null,
+    key          text,
+    tenant       text,
+    meta         text,
+    errors       text,
+    body         text,
+    bytes        bytea
+) with (autovacuum_vacuum_scale_factor = 0.05);
+create index timers_due on postroad.timers (due, seq);
+create index timers_id on postroad.timers (id) where not ran;
+create index timers_retries on postroad.timers (lane) where ran;
+
+-- `due` is when it died. `held_seq` is its place in the key that it holds.
+create table postroad.dead_letters (
+    seq          bigint      primary key default nextval('postroad.seq'),
+    held_seq     bigint,
+    lane         bigint      not null,
+    key_lane     bigint,
+    sent_at      timestamptz not null,
+    due          timestamptz not null,
+    expires      timestamptz,
+    id           uuid        not null,
+    attempts     integer     not null,
+    ran          boolean     not null,
+    queue        text        not null,
+    subscription text,
+    type         text        not null,
+    key          text,
+    tenant       text,
+    meta         text,
+    errors       text,
+    body         text,
+    bytes        bytea
+);
+create index dead_letters_id on postroad.dead_letters (id);
+
+-- A key whose messages wait in its own lane. With no `until`, it waits for the handler that it `needs`, or
+-- else for its dead letter. No message of the lane lies below `floor`.
+create table postroad.holds (
+    lane  bigint primary key,
+    slot  bigint not null,
+    floor bigint not null,
+    until timestamptz,
+    needs bigint
+);
+create index holds_until on postroad.holds (slot, until);
+create index holds_needs on postroad.holds (slot, needs) where needs is not null;
+
+create table postroad.seen (id uuid primary key, until timestamptz not null);
+create index seen_until on postroad.seen (until);
+
+create table postroad.replies (id uuid primary key, until timestamptz not null, body bytea, error text);
+create index replies_until on postroad.replies (until);
+
+create table postroad.removals (
+    seq    bigint      primary key default nextval('postroad.seq'),
+    due    timestamptz not null,
+    id     uuid        not null,
+    reason text        not null,
+    queue  text        not null,
+    type   text        not null
+);
+create index removals_due on postroad.removals (due);
+
+create table postroad.queues (name text primary key, paused boolean not null default false);
+create index queues_paused on postroad.queues (name) where paused;
+
+-- Of the names that match one message, a subscription's copy takes the one with the highest rank.
+create table postroad.subscriptions (
+    type    text    not null,
+    name    text    not null,
+    queue   text    not null,
+    rank    bigint  not null,
+    retired boolean not null default false,
+    primary key (type, name)
+);
+
+-- `standing`: 0 active, 1 draining, 2 gone, 3 replaced. A node that is no member is forgotten at `until`.
+create table postroad.nodes (
+    id         bigint  primary key,
+    beats      bigint  not null default 0,
+    timeout_ms bigint  not null,
+    until      timestamptz,
+    standing   integer not null default 0,
+    app        text    not null,
+    profile    text    not null
+) with (fillfactor = 20);
+
+-- The epoch is in a unique index so that changing it waits for a FOR KEY SHARE lock: the fence.
+create table postroad.leases (
+    id    bigint primary key,
+    node  bigint,
+    epoch bigint not null default 0,
+    doubt bigint not null default 0,
+    name  text   not null,
+    unique (id, epoch)
+);
+
+-- Reading ---------------------------------------------------------------------------------------------------
+
+create function postroad.other_members(me bigint) returns bigint[] language sql stable
+as 'select array(select id from postroad.nodes where standing < 2 and id <> me)';
+
+-- Each entry of `lanes` draws on the limit that `pools` names. After a lane's claimed rows comes one with no
+-- id, whose `seq` is the lane's new cursor.
+create function postroad.claim(me bigint, lanes bigint[], froms bigint[], pools bigint[], limits bigint[])
+returns setof postroad.messages language plpgsql volatile as $$
+declare
+    others bigint[];
+    locked tid[];
+    mine tid[];
+    mark postroad.messages;
+begin
+    for i in 1 .. cardinality(lanes) loop
+        continue when froms[i] = 9223372036854775807 or limits[pools[i]] <= 0;
+        if others is null then
+            if not exists (select from postroad.nodes where id = me and standing < 2) then
+                raise exception 'node % is no longer a member', me using errcode = 'PR002';
+            end if;
+            others := postroad.other_members(me);
+        end if;
+        select array_agg(ctid), array_agg(ctid) filter (where owner = me), max(seq)
+        into locked, mine, mark.seq from (
+            select ctid, seq, owner from postroad.messages
+            where lane = lanes[i] and seq >= froms[i] and (owner is null or owner <> all (others))
+            order by seq limit limits[pools[i]] for update skip locked
+        ) free;
+        if mine is not null then
+            -- Not written again: `finish` may be about to look for one at its present ctid.
+            return query select * from postroad.messages where ctid = any (mine);
+        end if;
+        if locked is not null then
+            -- Asked again with the rows locked: one may be owned by a node that joined a moment ago.
+            others := postroad.other_members(me);
+            return query
+                update postroad.messages set owner = me, crashes = crashes + (owner is not null)::integer
+                where ctid = any (locked) and (owner is null or owner <> me and owner <> all (others))
+                returning *;
+            limits[pools[i]] := limits[pools[i]] - cardinality(locked);
+        end if;
+        -- The cursor stops at a row that another claim has locked, since that claim may roll back.
+        mark.lane := lanes[i];
+        mark.seq := coalesce((
+            select seq from postroad.messages
+            where lane = lanes[i] and seq >= froms[i] and (owner is null or owner <> all (others))
+              and (owner is distinct from me or seq > coalesce(mark.seq, 0))
+            order by seq limit 1
+        ), 9223372036854775807);
+        return next mark;
+    end loop;
+end $$;
+
+-- STABLE, so that the news and the slots are read in one snapshot; the order of a key rests on that.
+-- `kind`: 0 message, 1 cursor, 2 news, 3 the mark and the time, 4 a paused queue.
+create function postroad.read(
+    me bigint, since text, slots bigint[], slot_froms bigint[], slot_limits bigint[],
+    lanes bigint[], froms bigint[], pools bigint[], limits bigint[]
+) returns table (
+    kind integer, lane bigint, seq bigint, id uuid, queue text, subscription text, type text, key text,
+    key_lane bigint, tenant text, sent_at timestamptz, due timestamptz, expires timestamptz, held boolean,
+    ran boolean, crashes integer, alone integer, size integer, attempts integer, meta text, errors text,
+    body text, bytes bytea
+) language plpgsql stable
+set plan_cache_mode = force_generic_plan set enable_hashjoin = off set enable_mergejoin = off
+as $$
+#variable_conflict use_column
+declare
+    -- Transaction ids may be used again after a failover or a crash, each of which changes one of these.
+    server text := concat(extract(epoch from pg_postmaster_start_time()), '+',
+                          extract(epoch from pg_stat_get_bgwriter_stat_reset_time()));
+    present pg_snapshot := pg_current_snapshot();
+    before pg_snapshot;
+    news record;
+    at integer;
+begin
+    if split_part(since, '/', 1) = server then
+        before := split_part(since, '/', 2)::pg_snapshot;
+        kind := 2;
+        for news in
+            select n.lane, min(n.seq) as seq from (
+                select m.lane, m.seq from postroad.messages m
+                where m.xid >= pg_snapshot_xmax(before) and m.xid < pg_snapshot_xmax(present)
+                union all
+                select m.lane, m.seq from pg_snapshot_xip(before) x,
+                    lateral (select lane, seq from postroad.messages where xid = x offset 0) m
+                where pg_visible_in_snapshot(x, present)
+            ) n where n.lane >= 0 group by n.lane
+        loop
+            at := array_position(slots, news.lane);
+            if at is not null then slot_froms[at] := least(slot_froms[at], news.seq); end if;
+            at := array_position(lanes, news.lane);
+            if at is not null then froms[at] := least(froms[at], news.seq); end if;
+            lane := news.lane;
+            seq := news.seq;
+            return next;
+        end loop;
+    elsif since is not null then
+        slots := '{}';
+        lanes := '{}';
+    end if;
+
+    return query
+        select (m.id is null)::integer, m.lane, m.seq, m.id, m.queue, m.subscription, m.type, m.key, m.key_lane,
+               m.tenant, m.sent_at, m.due, m.expires,
+               m.key_lane is not null and (select true from postroad.holds h where h.lane = m.key_lane) is true,
+               m.ran, m.crashes, m.alone, s.size, m.attempts,
+               case when s.size <= 4096 then m.meta end, case when s.size <= 4096 then m.errors end,
+               case when s.size <= 4096 then m.body end, case when s.size <= 4096 then m.bytes end
+        from (
+            select f.* from unnest(slots, slot_froms, slot_limits) as w (lane, seq, most), lateral (
+                select * from postroad.messages where lane = w.lane and seq >= w.seq order by seq limit w.most
+            ) f where w.lane is not null and w.seq < 9223372036854775807
+            union all
+            select * from postroad.claim(me, lanes, froms, pools, limits)
+        ) m, lateral (
+            select coalesce(octet_length(m.body), octet_length(m.bytes), 0)
+                 + coalesce(octet_length(m.meta), 0) + coalesce(octet_length(m.errors), 0) as size
+        ) s;
+
+    kind := 4;
+    for queue in select q.name from postroad.queues q where q.paused loop
+        return next;
+    end loop;
+    kind := 3;
+    queue := server || '/' || present;
+    sent_at := postroad.now();
+    return next;
+end $$;
+
+-- The fence: the last statement of a step. It raises an error unless the node still holds everything.
+create function postroad.finish(
+    me bigint, lanes bigint[], seqs bigint[], ids uuid[], slots bigint[], epochs bigint[]
+) returns void language plpgsql volatile
+set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
+set enable_hashjoin = off set enable_mergejoin = off set jit = off
+as $$
+declare
+    matched bigint;
+begin
+    if cardinality(slots) > 0 then
+        perform from unnest(slots, epochs) as w (id, epoch), lateral (
+            select from postroad.leases l where l.id = w.id and l.epoch = w.epoch for key share
+        ) held;
+        get diagnostics matched = row_count;
+        if matched <> cardinality(slots) then
+            raise exception 'a slot has passed to another node' using errcode = 'PR002';
+        end if;
+    end if;
+    delete from postroad.messages where ctid = any (array(
+        select (select m.ctid from postroad.messages m where m.lane = w.lane and m.seq = w.seq and m.id = w.id)
+        from unnest(lanes, seqs, ids) as w (lane, seq, id)
+    )) and (key_lane is not null or owner = me);
+    get diagnostics matched = row_count;
+    if matched <> cardinality(seqs) then
+        raise exception 'a message is no longer held by this node' using errcode = 'PR001';
+    end if;
+end $$;
+
+-- Sending from SQL ------------------------------------------------------------------------------------------
+
+-- SHA-256 of texts, with a zero byte between them.
+create function postroad.digest(variadic parts text[]) returns bytea language sql immutable as $$
+    select sha256(string_agg(convert_to(coalesce(part, ''), 'UTF8'), '\x00'::bytea order by n))
+    from unnest(parts) with ordinality as p (part, n)
+$$;
+
+create function postroad.hash(variadic parts text[]) returns bigint language sql immutable as $$
+    select ('x' || encode(substring(postroad.digest(variadic parts) for 8), 'hex'))::bit(64)::bigint
+$$;
+
+-- With no queue, it publishes.
+create function postroad.enqueue(
+    p_queue text, p_type text, p_body text, p_key text, p_id text, p_delay interval, p_tenant text,
+    p_headers jsonb, p_notify boolean
+) returns uuid language plpgsql volatile as $$
+declare
+    v_id uuid := gen_random_uuid();
+    v_meta text := nullif(jsonb_strip_nulls(jsonb_build_object('given_id', p_id, 'headers', p_headers)), '{}');
+    v_due timestamptz := postroad.now() + least(greatest(p_delay, '0'), '5000 years');
+    v_digest bytea;
+    v_key_lane bigint;
+    v_lane bigint;
+    v_to record;
+begin
+    if p_type is null or p_body is null or '' in (p_queue, p_type, p_key, p_id, p_tenant)
+       or concat(p_queue, p_type) ~ '[\x01-\x1f\x7f]' then
+        raise exception 'type and body must not be null, no argument may be empty, and names may hold no control characters [10002 invalid-message]'
+            using errcode = 'invalid_parameter_value';
+    end if;
+    if jsonb_typeof(p_headers) <> 'object' or p_headers @? 'strict $.* ? (@.type() != "string")' then
+        raise exception 'headers must be a JSON object of strings [10002 invalid-message]'
+            using errcode = 'invalid_parameter_value';
+    end if;
+    if octet_length(p_body) > 16777216 or octet_length(p_headers::text) > 65536
+       or greatest(octet_length(p_key), octet_length(p_id), octet_length(p_tenant)) > 1024
+       or greatest(octet_length(p_queue), octet_length(p_type)) > 255 then
+        raise exception 'over a limit: body 16 MiB, headers 64 KiB, key, id and tenant 1 KiB, names 255 bytes [10001 over-limit]'
+            using errcode = 'program_limit_exceeded';
+    end if;
+    perform p_body::json;
+
+    if p_id is not null then
+        v_digest := postroad.digest(
+            case when p_queue is null then 'publish' else 'send' end, coalesce(p_queue, p_type), p_tenant, p_id);
+        v_digest := set_byte(v_digest, 6, get_byte(v_digest, 6) & 15 | 128);
+        v_digest := set_byte(v_digest, 8, get_byte(v_digest, 8) & 63 | 128);
+        v_id := encode(substring(v_digest for 16), 'hex')::uuid;
+    end if;
+    if p_queue is null and not exists (select from postroad.subscriptions where type = p_type and not retired) then
+        raise warning 'no subscription takes "%" [10004 no-subscription]', p_type;
+        return null;
+    end if;
+    if p_id is not null then
+        insert into postroad.seen as s values (v_id, postroad.now() + '24 hours')
+        on conflict (id) do update set until = excluded.until where s.until <= postroad.now();
+        if not found then
+            return null;
+        end if;
+    end if;
+
+    for v_to in
+        select p_queue as queue, null::text as name where p_queue is not null
+        union all
+        select queue, name from postroad.subscriptions where p_queue is null and type = p_type and not retired
+        order by name
+    loop
+        if p_key is null then
+            v_lane := postroad.hash(v_to.queue, v_to.name, p_type) & 9223372036854775552 | 192;
+        else
+            v_key_lane := postroad.hash(v_to.queue, p_tenant, p_key) | (1::bigint << 63);
+            v_lane := (postroad.hash(v_to.queue) & 9223372036854775552) | (v_key_lane & 31);
+        end if;
+        if v_due > postroad.now() then
+            insert into postroad.timers (lane, key_lane, due, id, queue, subscription, type, key, tenant, meta, body)
+            values (v_lane, v_key_lane, v_due, v_id, v_to.queue, v_to.name, p_type, p_key, p_tenant, v_meta, p_body);
+        else
+            insert into postroad.messages (lane, key_lane, id, queue, subscription, type, key, tenant, meta, body)
+            values (v_lane, v_key_lane, v_id, v_to.queue, v_to.name, p_type, p_key, p_tenant, v_meta, p_body);
+        end if;
+    end loop;
+    if p_notify then
+        perform pg_notify('postroad.wake', '3');
+    end if;
+    return v_id;
+end $$;
+
+-- `anycompatible` takes a literal, text, json and jsonb alike.
+create function postroad.send(
+    queue text, type text, body anycompatible, key text default null, id text default null,
+    delay interval default null, tenant text default null, headers jsonb default null,
+    notify boolean default false
+) returns uuid language sql volatile as $$
+    select postroad.enqueue(coalesce(queue, ''), type, body::text, key, id, delay, tenant, headers, notify)
+$$;
+
+create function postroad.publish(
+    type text, body anycompatible, key text default null, id text default null,
+    delay interval default null, tenant text default null, headers jsonb default null,
+    notify boolean default false
+) returns uuid language sql volatile as $$
+    select postroad.enqueue(null, type, body::text, key, id, delay, tenant, headers, notify)
+$$;

@@ -1,0 +1,11 @@
+drop table postroad_leases;
+drop table postroad_nodes;
+drop table postroad_subscriptions;
+drop table postroad_queues;
+drop table postroad_removals;
+drop table postroad_replies;
+drop table postroad_seen;
+drop table postroad_holds;
+drop table postroad_dead_letters;
+drop table postroad_timers;
+drop table postroad_messages;

@@ -1,0 +1,186 @@
+//! Nodes and leases.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Lane, NodeId, Result};
+
+use super::Memory;
+use super::tables::{NodeRow, Tables};
+use crate::copies::Binding;
+
+#[async_trait]
+impl Cluster for Memory {
+    async fn join(&self, node: NodeId, profile: &Profile) -> Result<()> {
+        self.call(|tables| {
+            let until = Some(tables.now.plus(NODE_RETENTION));
+            for (_, old) in
+                tables.nodes.iter_mut().filter(|(id, old)| **id != node && old.profile.app == profile.app)
+            {
+                if profile.solo {
+                    (old.beat.standing, old.until) = (Standing::Replaced, until);
+                }
+            }
+            tables.declare(profile);
+            let timeout = Duration::from_millis(profile.timeout_ms as u64);
+            let beat = Beat { node, count: 0, timeout, standing: Standing::Active };
+            tables.nodes.entry(node).or_insert(NodeRow { beat, profile: profile.clone(), until: None });
+            Ok(())
+        })
+        .await
+    }
+
+    fn pulse(&self, node: NodeId) -> Box<dyn Pulse> {
+        Box::new(MemoryPulse(self.clone(), node))
+    }
+
+    async fn members(&self) -> Result<Vec<(NodeId, Profile)>> {
+        self.call(|tables| {
+            let members = tables.nodes.iter().filter(|(id, _)| tables.is_member(**id));
+            Ok(members.map(|(id, row)| (*id, row.profile.clone())).collect())
+        })
+        .await
+    }
+
+    async fn slots(&self, slots: &[Lane]) -> Result<Vec<Slot>> {
+        self.call(|tables| {
+            let needs: BTreeSet<_> =
+                tables.holds.values().filter_map(|hold| Some((hold.slot, hold.needs?))).collect();
+            let view = |slot: &Slot| Slot {
+                owner: slot.owner.filter(|owner| tables.is_member(*owner)),
+                needs: needs
+                    .iter()
+                    .filter(|(lane, _)| *lane == slot.lease.slot)
+                    .map(|(_, needs)| *needs)
+                    .collect(),
+                ..slot.clone()
+            };
+            Ok(BTreeSet::from_iter(slots)
+                .into_iter()
+                .filter_map(|lane| tables.leases.get(lane))
+                .map(view)
+                .collect())
+        })
+        .await
+    }
+
+    async fn take(&self, node: NodeId, slots: &[Lane], handlers: &[Lane]) -> Result<()> {
+        self.call(|tables| {
+            slots.iter().for_each(|slot| tables.lease(node, *slot, handlers));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn give_up(&self, node: NodeId, slots: &[Lane]) -> Result<()> {
+        self.call(|tables| {
+            for slot in
+                tables.leases.values_mut().filter(|s| s.owner == Some(node) && slots.contains(&s.lease.slot))
+            {
+                (slot.owner, slot.lease.epoch) = (None, slot.lease.epoch + 1);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn listen(&self, _: NodeId, wake: &(dyn Fn(Wake) + Send + Sync)) -> Result<()> {
+        let mut wakes = self.shared.wakes.subscribe();
+        loop {
+            wake(wakes.recv().await.unwrap_or(Wake::MESSAGES));
+        }
+    }
+
+    fn announce(&self, wake: Wake) {
+        let _ = self.shared.wakes.send(wake);
+    }
+
+    fn on_commit(&self, _: Arc<dyn Fn(Wake) + Send + Sync>) {}
+}
+
+impl Tables {
+    fn declare(&mut self, profile: &Profile) {
+        for address in &profile.handles {
+            self.queues.entry(address.queue.clone()).or_default();
+            for slot in Lane::slots(&address.queue) {
+                let free = Slot { lease: Lease { slot, epoch: 0 }, owner: None, doubt: 0, needs: Vec::new() };
+                self.leases.entry(slot).or_insert(free);
+            }
+            if address.subscription.is_some() {
+                let same = |binding: &Binding| binding.address.subscription == address.subscription;
+                let retired = self.bindings.iter().any(|(binding, retired)| same(binding) && *retired);
+                self.bindings.retain(|(binding, _)| !same(binding) || binding.address.name != address.name);
+                let rank = self.next_seq();
+                self.bindings.push((Binding { address: address.clone(), rank }, retired));
+            }
+        }
+    }
+
+    fn lease(&mut self, node: NodeId, lane: Lane, handlers: &[Lane]) {
+        let free =
+            self.leases.get(&lane).is_some_and(|slot| slot.owner.is_none_or(|owner| !self.is_member(owner)));
+        let allowed = free && self.is_member(node);
+        let Some(slot) = self.leases.get_mut(&lane).filter(|_| allowed) else { return };
+        slot.lease.epoch += 1;
+        if slot.owner.replace(node).is_some() {
+            slot.doubt = self.last_seq;
+            let due = self
+                .holds
+                .iter()
+                .filter(|(_, h)| h.slot == lane && h.until.is_some_and(|until| until <= self.now));
+            for lane in due.map(|(key, _)| *key).chain([lane]) {
+                if let Some((_, first)) = self.messages.range_mut((lane, 0)..=(lane, i64::MAX)).next() {
+                    first.message.crashes += 1;
+                }
+            }
+        }
+        for hold in self
+            .holds
+            .values_mut()
+            .filter(|h| h.slot == lane && h.needs.is_some_and(|n| handlers.contains(&n)))
+        {
+            (hold.needs, hold.until) = (None, Some(self.now));
+        }
+    }
+}
+
+struct MemoryPulse(Memory, NodeId);
+
+#[async_trait]
+impl Pulse for MemoryPulse {
+    async fn beat(&mut self, draining: bool) -> Result<Vec<Beat>> {
+        let node = self.1;
+        self.0
+            .call(|tables| {
+                if let Some(NodeRow { beat, .. }) =
+                    tables.nodes.get_mut(&node).filter(|r| r.beat.standing.is_member())
+                {
+                    beat.count += 1;
+                    beat.standing = if draining { Standing::Draining } else { Standing::Active };
+                }
+                Ok(tables.nodes.values().map(|row| row.beat).collect())
+            })
+            .await
+    }
+
+    async fn evict(&mut self, other: NodeId, count: Option<i64>) -> Result<bool> {
+        self.0
+            .call(|tables| {
+                let still =
+                    |beat: Beat| beat.standing.is_member() && count.is_none_or(|count| count == beat.count);
+                let Some(row) = tables.nodes.get_mut(&other).filter(|row| still(row.beat)) else {
+                    return Ok(false);
+                };
+                (row.beat.standing, row.until) = (Standing::Gone, Some(tables.now.plus(NODE_RETENTION)));
+                Ok(true)
+            })
+            .await
+    }
+
+    async fn leave(&mut self) -> Result<()> {
+        self.evict(self.1, None).await.map(drop)
+    }
+}

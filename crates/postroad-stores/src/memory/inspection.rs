@@ -1,0 +1,231 @@
+//! Counting, listing and repairing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Address, Lane, MessageId, Result, Timestamp};
+
+use super::Memory;
+use super::tables::{Row, Tables};
+
+fn passes(filter: &Filter, queue: &str, name: &str, id: MessageId, time: Timestamp) -> bool {
+    filter.queue.as_deref().is_none_or(|wanted| wanted == queue)
+        && filter.name.as_deref().is_none_or(|wanted| wanted == name)
+        && filter.id.is_none_or(|wanted| wanted == id)
+        && filter.since.is_none_or(|since| time >= since)
+}
+
+impl Tables {
+    /// The rows of a shelf that pass the filter, by position.
+    fn shelf(&self, shelf: Shelf, filter: &Filter) -> Vec<&Row> {
+        let mut rows: Vec<_> = match shelf {
+            Shelf::Queued => self.messages.values().collect(),
+            Shelf::Timers => self.timers.values().collect(),
+            Shelf::Dead => self.dead.values().map(|(row, _)| row).collect(),
+        };
+        rows.retain(|Row { message, .. }| {
+            let time = if shelf == Shelf::Dead { message.due } else { message.sent_at };
+            passes(filter, &message.address.queue, &message.address.name, message.id, time)
+                && filter.through.is_none_or(|through| message.seq <= through)
+        });
+        rows.sort_by_key(|row| row.message.seq);
+        rows
+    }
+
+    fn wake_key(&mut self, key: Option<Lane>) {
+        if let Some(hold) = key.and_then(|key| self.holds.get_mut(&key)) {
+            (hold.until, hold.needs) = (Some(self.now), None);
+        }
+    }
+
+    fn purge(&mut self, shelf: Shelf, Stored { lane, seq, due, key_lane, .. }: Stored) {
+        let (row, held) = match shelf {
+            Shelf::Timers => (self.timers.remove(&(due, seq)), false),
+            Shelf::Dead => {
+                self.dead.remove(&seq).map_or((None, false), |(row, held)| (Some(row), held.is_some()))
+            }
+            Shelf::Queued => {
+                let row = self.take(lane, seq);
+                let retrying = self.lane(lane, 0).next().is_some_and(|first| first.message.due > self.now);
+                (
+                    row,
+                    self.holds
+                        .get(&lane)
+                        .is_some_and(|h| h.needs.is_some() || h.until.is_some() && !retrying),
+                )
+            }
+        };
+        self.wake_key(key_lane.filter(|_| held));
+        row.into_iter().for_each(|row| self.record_removal(row, "purged"));
+    }
+
+    fn replay(&mut self, position: i64) {
+        let Some((mut row, held_seq)) = self.dead.remove(&position) else { return };
+        self.forget_reply(row.message.id);
+        row.message.payload.get_or_insert_default().history.attempts = 0;
+        (row.message.due, row.message.expires, row.message.held) = (self.now, None, false);
+        let Some((key, seq)) = row.message.key_lane.zip(held_seq) else { return self.enqueue(row) };
+        (row.message.lane, row.message.seq) = (key, seq);
+        self.wake_key(Some(key));
+        self.put(row);
+    }
+}
+
+#[async_trait]
+impl Inspection for Memory {
+    async fn depths(&self) -> Result<Vec<Depth>> {
+        self.call(|tables| {
+            let mut depths = BTreeMap::<&str, Depth>::new();
+            for (queue, paused) in &tables.queues {
+                depths.entry(queue).or_default().paused = *paused;
+            }
+            for shelf in [Shelf::Queued, Shelf::Timers, Shelf::Dead] {
+                for row in tables.shelf(shelf, &Filter::default()) {
+                    let (depth, due) =
+                        (depths.entry(&row.message.address.queue).or_default(), row.message.due);
+                    match shelf {
+                        Shelf::Dead => depth.dead += 1,
+                        Shelf::Timers => depth.scheduled += 1,
+                        Shelf::Queued if tables.is_claimed(row) => depth.claimed += 1,
+                        Shelf::Queued if row.message.lane.is_key() && due > tables.now => {
+                            depth.scheduled += 1
+                        }
+                        Shelf::Queued => {
+                            depth.ready += 1;
+                            depth.oldest_ready = depth.oldest_ready.max(tables.now.since(due));
+                        }
+                    }
+                }
+            }
+            let blocked = |queue| {
+                let slots: BTreeSet<_> = Lane::slots(queue).collect();
+                tables
+                    .holds
+                    .values()
+                    .filter(|hold| hold.until.is_none() && slots.contains(&hold.slot))
+                    .count() as u64
+            };
+            let named = |(queue, depth): (_, Depth)| Depth {
+                blocked_keys: blocked(queue),
+                queue: queue.into(),
+                ..depth
+            };
+            Ok(depths.into_iter().map(named).collect())
+        })
+        .await
+    }
+
+    async fn awaited(&self) -> Result<Vec<Address>> {
+        self.call(|tables| {
+            let parked = |lane: &Lane| tables.holds.get(lane).is_some_and(|hold| hold.needs.is_some());
+            let lanes: BTreeSet<_> = tables.messages.keys().map(|(lane, _)| *lane).collect();
+            let fronts = lanes.into_iter().filter(|lane| !lane.is_key() || parked(lane));
+            let addresses =
+                fronts.filter_map(|lane| Some(tables.lane(lane, 0).next()?.message.address.clone()));
+            Ok(addresses.collect::<BTreeSet<_>>().into_iter().collect())
+        })
+        .await
+    }
+
+    async fn outlook(&self, lanes: &[Lane]) -> Result<Outlook> {
+        self.call(|tables| {
+            let now = tables.now;
+            let holds = || tables.holds.values().filter(|hold| lanes.contains(&hold.slot));
+            let timers =
+                || tables.timers.values().map(|row| &row.message).filter(|m| lanes.contains(&m.lane));
+            let busy = lanes.iter().any(|lane| tables.lane(*lane, 0).next().is_some())
+                || holds().any(|h| {
+                    h.until.is_some_and(|until| until <= now) || h.needs.is_some_and(|n| lanes.contains(&n))
+                })
+                || timers().any(|timer| timer.due <= now);
+            let hold = holds().filter_map(|hold| hold.until).filter(|until| *until > now).min();
+            let timer = tables.timers.keys().map(|(due, _)| *due).find(|due| *due > now);
+            let next = hold.into_iter().chain(timer).min().map(|due| due.since(now));
+            Ok(Outlook { busy, retrying: hold.is_some() || timers().any(|timer| timer.ran), next })
+        })
+        .await
+    }
+
+    async fn list(&self, shelf: Shelf, filter: &Filter, after: i64, limit: usize) -> Result<Vec<Entry>> {
+        self.call(|tables| {
+            let rows =
+                tables.shelf(shelf, filter).into_iter().filter(|row| row.message.seq > after).take(limit);
+            let entry = |row: &Row| Entry {
+                position: row.message.seq,
+                message: Stored {
+                    held: row.message.held || row.message.lane.is_key(),
+                    ..row.view(limit == 1)
+                },
+                claimed: tables.is_claimed(row),
+            };
+            Ok(rows.map(entry).collect())
+        })
+        .await
+    }
+
+    async fn count(&self, shelf: Shelf, filter: &Filter) -> Result<Tally> {
+        self.call(|tables| {
+            let rows = tables.shelf(shelf, filter);
+            Ok(Tally {
+                count: rows.len() as u64,
+                last_position: rows.last().map_or(0, |row| row.message.seq),
+            })
+        })
+        .await
+    }
+
+    async fn purge(&self, shelf: Shelf, filter: &Filter, limit: usize) -> Result<usize> {
+        self.call(|tables| {
+            let rows = tables.shelf(shelf, filter).into_iter().filter(|row| !tables.is_claimed(row));
+            let doomed: Vec<_> = rows.take(limit).map(|row| row.view(false)).collect();
+            let count = doomed.len();
+            doomed.into_iter().for_each(|message| tables.purge(shelf, message));
+            Ok(count)
+        })
+        .await
+    }
+
+    async fn replay(&self, filter: &Filter, limit: usize) -> Result<usize> {
+        self.call(|tables| {
+            let dead: Vec<_> =
+                tables.shelf(Shelf::Dead, filter).iter().take(limit).map(|row| row.message.seq).collect();
+            dead.iter().for_each(|position| tables.replay(*position));
+            Ok(dead.len())
+        })
+        .await
+    }
+
+    async fn removals(&self, filter: &Filter, limit: usize) -> Result<Vec<Removal>> {
+        self.call(|tables| {
+            let passing =
+                tables.removals.iter().rev().filter(|r| passes(filter, &r.queue, &r.name, r.id, r.at));
+            Ok(passing.take(limit).cloned().collect())
+        })
+        .await
+    }
+
+    async fn set_paused(&self, queue: &str, paused: bool) -> Result<()> {
+        self.call(|tables| Ok(tables.queues.insert(queue.into(), paused))).await.map(drop)
+    }
+
+    async fn subscriptions(&self) -> Result<Vec<Subscription>> {
+        self.call(|tables| {
+            let declared =
+                tables.bindings.iter().map(|(binding, retired)| (binding.address.clone(), *retired));
+            Ok(crate::copies::subscriptions(declared))
+        })
+        .await
+    }
+
+    async fn retire(&self, subscription: &str) -> Result<bool> {
+        self.call(|tables| {
+            let named = tables
+                .bindings
+                .iter_mut()
+                .filter(|(b, _)| b.address.subscription.as_deref() == Some(subscription));
+            Ok(named.map(|(_, retired)| *retired = true).count() > 0)
+        })
+        .await
+    }
+}

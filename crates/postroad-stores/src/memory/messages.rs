@@ -1,0 +1,232 @@
+//! Sends and commits. Each checks all that can fail before it changes anything.
+
+use std::collections::BTreeSet;
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Address, Letter, MessageId, NodeId, Result, faults};
+
+use super::Memory;
+use super::tables::{Hold, RECORD_BYTES, ROW_BYTES, Row, Tables, reply_bytes};
+use crate::copies;
+
+/// What a step's transaction is on the memory store: things to do if, and when, it commits.
+#[derive(Default)]
+pub struct MemoryConnection(Vec<Box<dyn FnOnce() + Send>>);
+
+impl MemoryConnection {
+    pub fn on_commit(&mut self, effect: impl FnOnce() + Send + 'static) {
+        self.0.push(Box::new(effect));
+    }
+}
+
+impl std::fmt::Debug for MemoryConnection {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("MemoryConnection")
+    }
+}
+
+struct MemoryTransaction(Memory, MemoryConnection);
+
+fn alone(within: Option<&mut AnyConnection>) -> Result<()> {
+    within.map_or(Ok(()), |_| {
+        Err(faults::WRONG_DATABASE.error("the store is in memory, and joins no transaction"))
+    })
+}
+
+#[async_trait]
+impl Messages for Memory {
+    async fn send(&self, letters: &[Letter], within: Option<&mut AnyConnection>) -> Result<Vec<Sent>> {
+        alone(within)?;
+        self.call(|tables| {
+            let sending = tables.prepare(letters.iter(), 0)?;
+            Ok(tables.store(sending))
+        })
+        .await
+    }
+
+    async fn cancel(&self, ids: &[MessageId], within: Option<&mut AnyConnection>) -> Result<usize> {
+        alone(within)?;
+        self.call(|tables| Ok(tables.cancel(ids))).await
+    }
+
+    async fn begin(&self) -> Result<Box<dyn Transaction>> {
+        self.cross().await?;
+        Ok(Box::new(MemoryTransaction(self.clone(), MemoryConnection::default())))
+    }
+
+    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+        self.call(|tables| tables.commit(node, steps)).await
+    }
+
+    async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()> {
+        self.call(|tables| {
+            for (receipt, ran) in held {
+                let mine = tables.held(node, receipt).is_some();
+                if let Some(mut row) = mine.then(|| tables.take(receipt.lane, receipt.seq)).flatten() {
+                    if *ran {
+                        (row.message.ran, row.message.alone) = (true, 0);
+                    }
+                    tables.put(row);
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn replies(&self, requests: &[MessageId]) -> Result<Vec<Reply>> {
+        self.call(|tables| {
+            Ok(requests.iter().filter_map(|id| Some(tables.replies.get(id)?.1.clone())).collect())
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Transaction for MemoryTransaction {
+    fn connection(&mut self) -> &mut AnyConnection {
+        &mut self.1
+    }
+
+    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+        let Self(store, MemoryConnection(effects)) = *self;
+        store
+            .call(|tables| {
+                tables.commit(node, steps).inspect(|_| effects.into_iter().for_each(|effect| effect()))
+            })
+            .await
+    }
+
+    async fn rollback(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Letters that are known to fit.
+struct Sending {
+    rows: Vec<Row>,
+    seen: Vec<(MessageId, postroad_core::Timestamp)>,
+    sent: Vec<Sent>,
+}
+
+impl Tables {
+    fn prepare<'a>(&self, letters: impl Iterator<Item = &'a Letter>, freed: usize) -> Result<Sending> {
+        let now = self.now;
+        let live = self.bindings.iter().filter(|(_, retired)| !retired);
+        let bindings: Vec<_> = live.map(|(binding, _)| binding.clone()).collect();
+        let routed: Vec<_> = letters.map(|letter| copies::route(letter, &bindings)).collect();
+        let given = routed.iter().filter_map(|r| Some((r.given_id()?, now.plus(r.letter.remember?))));
+        let seen: Vec<_> =
+            given.filter(|(id, _)| self.seen.get(id).is_none_or(|until| *until <= now)).collect();
+        let (rows, sent) =
+            copies::rows(&routed, seen.iter().map(|(id, _)| *id).collect::<BTreeSet<_>>(), now);
+        let row = |new: copies::NewRow<'_>| {
+            let payload =
+                Payload { meta: new.meta, history: History::default(), body: new.envelope.body.clone() };
+            let subscription = new.subscription.map(Into::into);
+            let message = Stored {
+                lane: new.lane,
+                seq: 0,
+                id: new.envelope.id,
+                address: Address { queue: new.queue.into(), subscription, name: new.name.into() },
+                key: new.envelope.key.clone(),
+                key_lane: new.key_lane,
+                tenant: new.envelope.tenant.clone(),
+                sent_at: now,
+                due: new.due.unwrap_or(now),
+                expires: new.expires,
+                held: false,
+                ran: false,
+                crashes: 0,
+                alone: 0,
+                size: payload.size(),
+                payload: Some(payload),
+            };
+            Row { charged: ROW_BYTES + message.size, message, owner: None, arrival: 0 }
+        };
+        let rows: Vec<_> = rows.into_iter().map(row).collect();
+        let needed = rows.iter().map(|row| row.charged).sum::<usize>() + seen.len() * RECORD_BYTES;
+        if needed > freed && self.used + needed - freed > self.capacity {
+            let message = format!("the memory store has used {} of its {} bytes", self.used, self.capacity);
+            return Err(faults::STORE_FULL.error(message));
+        }
+        Ok(Sending { rows, seen, sent })
+    }
+
+    fn store(&mut self, Sending { rows, seen, sent }: Sending) -> Vec<Sent> {
+        for (id, until) in seen {
+            self.used += self.seen.insert(id, until).map_or(RECORD_BYTES, |_| 0);
+        }
+        for row in rows {
+            self.used += row.charged;
+            if row.message.due > self.now { self.schedule(row) } else { self.enqueue(row) }
+        }
+        sent
+    }
+
+    fn cancel(&mut self, ids: &[MessageId]) -> usize {
+        if ids.is_empty() {
+            return 0;
+        }
+        let cancelled: Vec<_> =
+            self.timers.extract_if(.., |_, row| !row.message.ran && ids.contains(&row.message.id)).collect();
+        let count = cancelled.len();
+        cancelled.into_iter().for_each(|(_, row)| self.record_removal(row, "cancelled"));
+        count
+    }
+
+    fn commit(&mut self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+        let outcomes = || steps.iter().flat_map(|step| &step.outcomes);
+        self.check_leases(outcomes().filter_map(|(receipt, _)| Some(receipt.keyed?.lease)))?;
+        let mut freed = 0;
+        for (receipt, outcome) in outcomes() {
+            let lost = || faults::CLAIM_LOST.error("a message is no longer held by this node");
+            let row = self.held(node, receipt).ok_or_else(lost)?;
+            freed += if *outcome == Outcome::Done { row.charged } else { 0 };
+        }
+        let sending = self.prepare(steps.iter().flat_map(|step| &step.letters), freed)?;
+        outcomes().for_each(|(receipt, outcome)| self.settle(receipt, outcome));
+        for step in steps {
+            self.cancel(&step.cancels);
+            for reply in &step.replies {
+                self.forget_reply(reply.request);
+                self.used += reply_bytes(reply);
+                self.replies.insert(reply.request, (self.now.plus(REPLY_RETENTION), reply.clone()));
+            }
+        }
+        Ok(self.store(sending))
+    }
+
+    fn settle(&mut self, receipt: &Receipt, outcome: &Outcome) {
+        if let (Outcome::Alone(times), Some(row)) =
+            (outcome, self.messages.get_mut(&(receipt.lane, receipt.seq)))
+        {
+            (row.message.alone, row.message.ran) = (*times, true);
+            return;
+        }
+        let Some(mut row) = self.take(receipt.lane, receipt.seq) else { return };
+        let mut hold = |keyed: Keyed, until| {
+            self.holds.insert(keyed.key, Hold { slot: keyed.lease.slot, until, needs: None });
+        };
+        match outcome {
+            Outcome::Done | Outcome::Alone(_) => self.used -= row.charged,
+            Outcome::Expired => self.record_removal(row, "expired"),
+            Outcome::Retry { delay, history } => {
+                row.set_history(history.clone());
+                row.message.due = self.now.plus(*delay);
+                let Some(keyed) = receipt.keyed else { return self.schedule(row) };
+                hold(keyed, Some(row.message.due));
+                row.message.lane = keyed.key;
+                self.put(row);
+            }
+            Outcome::Dead { hold_key, history } => {
+                let held = receipt.keyed.filter(|_| *hold_key).inspect(|keyed| hold(*keyed, None));
+                row.set_history(history.clone());
+                (row.message.lane, row.message.due, row.owner) = (receipt.home(), self.now, None);
+                (row.message.seq, row.message.held) = (self.next_seq(), held.is_some());
+                self.dead.insert(row.message.seq, (row, held.map(|_| receipt.seq)));
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! A store in memory, for tests, simulations and work that may be lost with its process.
+//!
+//! It is bounded, and refuses a send when it is full. Its clock is tokio's, so a paused runtime controls it.
+
+mod cluster;
+mod inspection;
+mod messages;
+mod reading;
+mod tables;
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Result, Timestamp, lock};
+use tokio::sync::broadcast;
+use tokio::time::Instant;
+
+pub use self::messages::MemoryConnection;
+use self::tables::Tables;
+use crate::StoreOptions;
+
+const DEFAULT_CAPACITY: usize = 256 << 20;
+
+/// What lies between a node and the store. A simulation uses it to delay calls, and to lose them or their answers.
+#[async_trait]
+pub trait Network: Send + Sync + std::fmt::Debug {
+    /// Awaited before each call, and again after it.
+    async fn cross(&self) -> Result<()>;
+}
+
+#[derive(Clone, Debug)]
+pub struct Memory {
+    shared: Arc<Shared>,
+    network: Option<Arc<dyn Network>>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    tables: Mutex<Tables>,
+    started: (Instant, Timestamp),
+    wakes: broadcast::Sender<Wake>,
+}
+
+impl Memory {
+    /// A store of `capacity` bytes whose clock starts at `now`.
+    pub fn new(capacity: usize, now: Timestamp) -> Self {
+        let tables = Mutex::new(Tables { capacity, ..Tables::default() });
+        let shared = Shared { tables, started: (Instant::now(), now), wakes: broadcast::channel(64).0 };
+        Self { shared: Arc::new(shared), network: None }
+    }
+
+    pub(crate) fn open(options: &StoreOptions) -> Result<Self> {
+        let capacity = match &options.parts().1[..] {
+            [] => Some(DEFAULT_CAPACITY),
+            [(key, bytes)] if key == "capacity" => bytes.parse().ok(),
+            _ => None,
+        };
+        let capacity = capacity.ok_or_else(|| options.unusable("its only parameter is capacity=BYTES"))?;
+        Ok(Self::new(capacity, SystemTime::now().into()))
+    }
+
+    /// The same store, reached through `network`.
+    pub fn through(&self, network: Arc<dyn Network>) -> Self {
+        Self { shared: self.shared.clone(), network: Some(network) }
+    }
+
+    /// Makes one atomic call. `call` must change nothing if it fails.
+    async fn call<T: Send>(&self, call: impl FnOnce(&mut Tables) -> Result<T> + Send) -> Result<T> {
+        self.cross().await?;
+        let result = {
+            let mut tables = lock(&self.shared.tables);
+            let (instant, time) = self.shared.started;
+            tables.now =
+                Timestamp::from(time.plus(instant.elapsed()).micros().saturating_add(tables.clock_shift));
+            call(&mut tables)
+        };
+        self.cross().await?;
+        result
+    }
+
+    async fn cross(&self) -> Result<()> {
+        match &self.network {
+            Some(network) => network.cross().await,
+            // A caller that loops must not keep the thread.
+            None => {
+                tokio::task::coop::consume_budget().await;
+                Ok(())
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Upkeep for Memory {
+    fn kind(&self) -> StoreKind {
+        StoreKind::Memory
+    }
+
+    fn poll_interval(&self) -> Duration {
+        Duration::from_secs(1)
+    }
+
+    async fn now(&self) -> Result<Timestamp> {
+        self.call(|tables| Ok(tables.now)).await
+    }
+
+    async fn shift_clock(&self, micros: i64) -> Result<()> {
+        lock(&self.shared.tables).clock_shift = micros;
+        Ok(())
+    }
+
+    async fn fire(&self, limit: usize) -> Result<Fired> {
+        self.call(|tables| {
+            let (now, mut fired) = (tables.now, Fired::default());
+            while let Some(timer) =
+                tables.timers.first_entry().filter(|t| t.key().0 <= now && fired.count < limit)
+            {
+                let row = timer.remove();
+                (fired.count, fired.late) = (fired.count + 1, fired.late.max(now.since(row.message.due)));
+                tables.enqueue(row);
+            }
+            Ok(Fired { next: tables.timers.keys().next().map(|(due, _)| due.since(now)), ..fired })
+        })
+        .await
+    }
+
+    async fn sweep(&self, limit: usize) -> Result<usize> {
+        self.call(|tables| Ok(tables.sweep(limit))).await
+    }
+
+    async fn pinned_by(&self, _: Duration) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    async fn pending_migrations(&self) -> Result<Vec<i64>> {
+        Ok(Vec::new())
+    }
+
+    async fn migrate(&self, _: Option<i64>) -> Result<(i64, i64)> {
+        Ok((0, 0))
+    }
+
+    async fn migration_script(&self) -> Result<String> {
+        Ok(String::new())
+    }
+
+    async fn close(&self) {}
+}

@@ -1,0 +1,175 @@
+//! Which store to use, and how.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use postroad_core::store::StoreKind;
+use postroad_core::{BoxError, Error, Result, faults};
+
+type PasswordSource = Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + Send + Sync>;
+
+/// A store's URL and the settings that do not fit in it. A URL alone converts into it.
+///
+/// Neither `Display` nor `Debug` shows a password.
+#[derive(Clone)]
+pub struct StoreOptions {
+    pub(crate) url: String,
+    pub(crate) migrate: bool,
+    pub(crate) max_connections: usize,
+    pub(crate) deadline: Duration,
+    pub(crate) password: Option<PasswordSource>,
+    pub(crate) remember_ids: Duration,
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub(crate) later_migrations: Vec<crate::Migration>,
+}
+
+impl StoreOptions {
+    /// `sqlite://PATH`, `postgres://USER@HOST/DATABASE` or `memory://`.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self {
+            url: url.into(),
+            migrate: true,
+            max_connections: 20,
+            deadline: Duration::from_secs(30),
+            password: None,
+            remember_ids: Duration::from_secs(24 * 3600),
+            #[cfg(any(feature = "sqlite", feature = "postgres"))]
+            later_migrations: Vec::new(),
+        }
+    }
+
+    /// Whether to create the store and apply pending migrations. On by default.
+    pub fn migrate(self, migrate: bool) -> Self {
+        Self { migrate, ..self }
+    }
+
+    /// The most connections to a server, for all purposes together. 20 by default, and at least 8.
+    pub fn max_connections(self, max_connections: usize) -> Self {
+        Self { max_connections, ..self }
+    }
+
+    /// How long to wait for a connection or for one of Postroad's own statements. 30 s by default.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// How long an id that this process sends stays seen. 24 hours by default.
+    pub fn remember_ids(self, remember_ids: Duration) -> Self {
+        Self { remember_ids, ..self }
+    }
+
+    /// Asks `source` for the password of every new connection, so that it can rotate.
+    ///
+    /// The heartbeat calls it from a thread and a tokio runtime of its own.
+    pub fn password_from<F, E>(self, source: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let password: PasswordSource = Arc::new(move || {
+            let password = source();
+            Box::pin(async move { password.await.map_err(Into::into) })
+        });
+        Self { password: Some(password), ..self }
+    }
+
+    /// Stands in for a newer build, in tests of migrations.
+    #[doc(hidden)]
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub fn with_migration(mut self, migration: crate::Migration) -> Self {
+        self.later_migrations.push(migration);
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn id_window(&self) -> Duration {
+        self.remember_ids
+    }
+
+    #[doc(hidden)]
+    pub fn kind(&self) -> Result<StoreKind> {
+        if self.deadline.is_zero() || !(8..=10_000).contains(&self.max_connections) {
+            return Err(
+                self.unusable("`deadline` must be above zero, and `max_connections` from 8 to 10,000")
+            );
+        }
+        match self.url.split_once(':').map(|(scheme, _)| scheme) {
+            Some("sqlite") => Ok(StoreKind::Sqlite),
+            Some("postgres" | "postgresql") => Ok(StoreKind::Postgres),
+            Some("memory") => Ok(StoreKind::Memory),
+            _ => Err(self.unusable("expected sqlite://PATH, postgres://USER@HOST/DATABASE or memory://")),
+        }
+    }
+
+    /// The URL without its parameters, and those parameters.
+    pub(crate) fn parts(&self) -> (&str, Vec<(String, String)>) {
+        let (base, query) = self.url.split_once('?').unwrap_or((&self.url, ""));
+        (base, url::form_urlencoded::parse(query.as_bytes()).into_owned().collect())
+    }
+
+    /// The same options with another URL.
+    pub(crate) fn at(&self, base: &str, parameters: &[(String, String)]) -> Self {
+        let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(parameters).finish();
+        Self {
+            url: if query.is_empty() { base.to_owned() } else { format!("{base}?{query}") },
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn unusable(&self, why: impl fmt::Display) -> Error {
+        faults::BAD_STORE_URL.error(format!("cannot use the store {self}: {why}"))
+    }
+}
+
+impl fmt::Display for StoreOptions {
+    // By hand, since a URL that does not parse may hold a password too.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let secret =
+            self.url.to_ascii_lowercase().find("password").filter(|at| self.url[*at..].contains('='));
+        let url = secret.map_or(self.url.as_str(), |at| &self.url[..at]);
+        let authority = url.find("://").map_or(0, |at| at + 3);
+        let login = self.url.rfind('@').filter(|_| !url.starts_with("sqlite:"));
+        match login
+            .and_then(|end| Some((authority + url.get(authority..end.min(url.len()))?.find(':')?, end)))
+        {
+            Some((start, end)) => write!(f, "{}:***{}", &url[..start], url.get(end..).unwrap_or(""))?,
+            None => f.write_str(url)?,
+        }
+        secret.map_or(Ok(()), |_| f.write_str("***"))
+    }
+}
+
+impl fmt::Debug for StoreOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "StoreOptions({self})")
+    }
+}
+
+impl<T: AsRef<str>> From<T> for StoreOptions {
+    fn from(url: T) -> Self {
+        Self::new(url.as_ref())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_is_never_shown() {
+        for (url, shown) in [
+            ("postgres://app:s3cret@db:5432/shop", "postgres://app:***@db:5432/shop"),
+            ("postgres://app:s3@c/r?e#t@db/shop", "postgres://app:***@db/shop"),
+            ("postgres://db/shop?user=app&password=s3cret", "postgres://db/shop?user=app&***"),
+            ("postgres://app:password1@db/shop?sslmode=require", "postgres://app:******"),
+            ("host=db password=s3cret", "host=db ***"),
+            ("app:s3cret@db", "app:***@db"),
+            ("postgres://app@db:5432/shop", "postgres://app@db:5432/shop"),
+            ("sqlite://data/a:b@c.db", "sqlite://data/a:b@c.db"),
+        ] {
+            assert_eq!(StoreOptions::new(url).to_string(), shown);
+        }
+    }
+}

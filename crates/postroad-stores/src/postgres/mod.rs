@@ -1,0 +1,225 @@
+//! PostgreSQL: directly, or through a pooler in transaction mode.
+
+mod connect;
+mod errands;
+mod pool;
+mod session;
+mod wire;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Monitor, NodeId, Result, faults};
+use sqlx::postgres::{PgListener, PgPoolOptions};
+
+use self::connect::Server;
+use self::errands::Errands;
+use self::pool::Pool;
+use self::session::PgSession;
+use crate::StoreOptions;
+use crate::sql::*;
+
+static DIALECT: Dialect = Dialect {
+    kind: StoreKind::Postgres,
+    migrations: &[Migration {
+        version: 1,
+        up: include_str!("../../migrations/postgres/0001_messages.up.sql"),
+        down: include_str!("../../migrations/postgres/0001_messages.down.sql"),
+        compatible: false,
+    }],
+    // `create schema if not exists` needs the right to create one even where it exists.
+    bootstrap: "do $$ begin
+    if not exists (select from pg_catalog.pg_namespace where nspname = '@schema') then
+        create schema \"@schema\";
+    end if;
+end $$;
+create table if not exists postroad.migrations (
+    version bigint primary key, checksum text not null, compatible boolean not null
+)",
+    bootstrapped: "select 1 from pg_catalog.pg_tables where schemaname = '@schema' and tablename = 'migrations'",
+    // The first timeout keeps sends from queueing behind a migration that waits; the second ends a frozen one.
+    lock_migrations: "set local lock_timeout = '1s'; set local idle_in_transaction_session_timeout = '10s';
+set local enable_seqscan = on; select pg_advisory_xact_lock(hashtext('@schema'), 1)",
+    lock_timers: "pg_try_advisory_xact_lock(hashtext('@schema'), 2)",
+    last_seq: "(select last_value from postroad.seq)",
+    renew: ", xid = pg_current_xact_id()",
+};
+
+/// The connections outside the pool: heartbeat, listener and errands.
+const DEDICATED: usize = 3;
+/// The connections of the pool that steps may not take, so that the node's own work never waits for them.
+const RESERVE: usize = 4;
+/// How often a listener checks that its connection is alive and still to the primary.
+const LISTENER_CHECK: Duration = Duration::from_secs(15);
+
+#[derive(Debug)]
+pub(crate) struct Postgres {
+    server: Arc<Server>,
+    pool: Arc<Pool>,
+    errands: Arc<Errands>,
+}
+
+impl Postgres {
+    pub async fn open(options: &StoreOptions, monitor: &Monitor) -> Result<Arc<Self>> {
+        let server = Arc::new(Server::probe(options).await?);
+        let size = options.max_connections - DEDICATED;
+        let pool = Pool::new(&server, size, size - RESERVE);
+        Ok(Arc::new(Self { errands: Arc::new(Errands::start(&server, monitor)), pool, server }))
+    }
+
+    async fn query<T: FromRow>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>> {
+        self.pool.query(sql, params).await
+    }
+}
+
+pub(crate) async fn remove(options: &StoreOptions, monitor: &Monitor) -> Result<()> {
+    let postgres = Postgres::open(options, monitor).await?;
+    let mut session = postgres.session(Access::Patient).await?;
+    session
+        .script("set local client_min_messages = warning; drop schema if exists \"@schema\" cascade")
+        .await?;
+    session.finish(None).await?;
+    postgres.close().await;
+    Ok(())
+}
+
+#[async_trait]
+impl Driver for Postgres {
+    fn dialect(&self) -> &'static Dialect {
+        &DIALECT
+    }
+
+    fn translate(&self, sql: &str) -> String {
+        self.server.translate(sql)
+    }
+
+    fn poll_interval(&self) -> Duration {
+        Duration::from_millis(if self.server.pooled { 100 } else { 1000 })
+    }
+
+    async fn session(&self, access: Access) -> Result<Box<dyn Session>> {
+        self.pool.session(access).await
+    }
+
+    async fn borrow<'c>(
+        &self,
+        connection: &'c mut AnyConnection,
+        atomic: bool,
+    ) -> Result<Box<dyn Session + 'c>> {
+        let connection = connection.downcast_mut().ok_or_else(|| wrong_database("PostgreSQL"))?;
+        Ok(Box::new(PgSession::borrow(&self.server, connection, atomic).await?))
+    }
+
+    async fn read(&self, read: &Read) -> Result<Page> {
+        let claims =
+            || read.claim.iter().zip(1..).flat_map(|(claim, n)| claim.lanes.iter().map(move |c| (c, n)));
+        let arrays: [Vec<i64>; 7] = [
+            read.follow.iter().map(|(cursor, _)| cursor.lane.0).collect(),
+            read.follow.iter().map(|(cursor, _)| cursor.from).collect(),
+            read.follow.iter().map(|(_, limit)| *limit as i64).collect(),
+            claims().map(|(cursor, _)| cursor.lane.0).collect(),
+            claims().map(|(cursor, _)| cursor.from).collect(),
+            claims().map(|(_, pool)| pool).collect(),
+            read.claim.iter().map(|claim| claim.limit as i64).collect(),
+        ];
+        let mut params = vec![read.node.into(), read.since.as_deref().into()];
+        params.extend(arrays.map(Param::Ints));
+        let mut page = Page::default();
+        for part in
+            self.query("select * from postroad.read($1, $2, $3, $4, $5, $6, $7, $8, $9)", &params).await?
+        {
+            wire::Part::add_to(part, &mut page);
+        }
+        let server = |mark: &str| mark.split('/').next().map(str::to_owned);
+        page.reset = read.since.as_deref().is_some_and(|since| server(since) != server(&page.mark));
+        advance_followed(&mut page, read);
+        Ok(page)
+    }
+
+    fn line(self: Arc<Self>) -> Arc<dyn Driver> {
+        let pool = Pool::new(&self.server, 1, 0);
+        Arc::new(Self { server: self.server.clone(), pool, errands: self.errands.clone() })
+    }
+
+    async fn become_node(&self, node: NodeId) -> Result<()> {
+        self.server.node.store(node.0, Relaxed);
+        Ok(())
+    }
+
+    async fn disconnect(&self, node: NodeId) -> Result<()> {
+        self.pool.terminate(vec![&format!("postroad:{node}:")]).await
+    }
+
+    async fn listen(&self, node: NodeId, wake: &(dyn Fn(Wake) + Send + Sync)) -> Result<()> {
+        let server = &self.server;
+        if server.pooled {
+            return Err(faults::NO_NOTIFICATIONS.error("the store is behind a pooler, so this node polls"));
+        }
+        let generation = server.generation.load(Relaxed);
+        // Named for the node, so that eviction ends it: a frozen listener would hold back vacuum.
+        let options = server.connect_options().await?.application_name(&format!("postroad:{node}:listener"));
+        let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
+        let pool = pool.connect_lazy_with(options);
+        let mut listener = timed(server.deadline, "LISTEN", async {
+            let mut listener = PgListener::connect_with(&pool).await.map_err(failed)?;
+            listener.eager_reconnect(false);
+            listener.listen(&server.channel()).await.map_err(failed)?;
+            Ok(listener)
+        })
+        .await?;
+        wake(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS);
+        while generation == server.generation.load(Relaxed) {
+            let Ok(received) = tokio::time::timeout(LISTENER_CHECK, listener.try_recv()).await else {
+                let ping = async { sqlx::raw_sql("").execute(&mut listener).await.map_err(failed) };
+                timed(server.deadline, "the listener", ping).await?;
+                continue;
+            };
+            let Some(notification) = received.map_err(failed)? else { break };
+            let (kinds, sender) =
+                notification.payload().split_once(' ').unwrap_or((notification.payload(), ""));
+            if sender != server.sender {
+                wake(kinds.parse().map_or(Wake::MESSAGES, Wake));
+            }
+        }
+        Ok(())
+    }
+
+    fn announce(&self, wake: Wake) {
+        self.server.requests.announce(wake);
+    }
+
+    fn on_commit(&self, wake: Arc<dyn Fn(Wake) + Send + Sync>) {
+        self.server.requests.on_commit(wake);
+    }
+
+    async fn shift_clock(&self, micros: i64) -> Result<()> {
+        let shift = if micros == 0 {
+            String::new()
+        } else {
+            format!(" + interval '{} seconds'", micros as f64 / 1e6)
+        };
+        let mut session = self.session(Access::Patient).await?;
+        let function = "create or replace function postroad.now() returns timestamptz language sql stable";
+        session.script(&format!("{function} as $$select pg_catalog.statement_timestamp(){shift}$$")).await?;
+        session.finish(None).await
+    }
+
+    async fn pinned_by(&self, age: Duration) -> Result<Option<String>> {
+        let sql = "select format('session %s (%s, role %s) has had a transaction open since %s',
+                                      pid, application_name, usename, xact_start)
+                   from pg_stat_activity
+                   where (datname = current_database() and backend_xmin is not null or backend_xid is not null)
+                     and backend_type = 'client backend' and pid <> pg_backend_pid()
+                     and xact_start <= postroad.now() - $1 * interval '1 second'
+                   order by xact_start limit 1";
+        Ok(self.query(sql, params![age.as_secs() as usize]).await?.pop())
+    }
+
+    async fn close(&self) {
+        self.errands.finish().await;
+        self.pool.close().await;
+    }
+}

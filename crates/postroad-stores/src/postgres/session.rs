@@ -1,0 +1,168 @@
+//! Statements on one connection: ours, or the user's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::TryStreamExt;
+use postroad_core::store::{AnyConnection, Wake};
+use postroad_core::{Result, faults};
+use sqlx::postgres::PgArguments;
+use sqlx::{AssertSqlSafe, Connection, Either, Executor, PgConnection, Postgres, Transaction};
+
+use super::connect::Server;
+use super::pool::Checkout;
+use super::wire;
+use crate::copies::NewRow;
+use crate::sql::*;
+
+pub(super) struct PgSession<'c> {
+    server: Arc<Server>,
+    holder: Holder<'c>,
+}
+
+enum Holder<'c> {
+    Own(Box<Checkout>),
+    Borrowed(&'c mut PgConnection),
+    Savepoint(Transaction<'c, Postgres>),
+}
+
+impl<'c> PgSession<'c> {
+    pub fn own(server: &Arc<Server>, checkout: Checkout) -> Self {
+        Self { server: server.clone(), holder: Holder::Own(Box::new(checkout)) }
+    }
+
+    pub async fn borrow(
+        server: &Arc<Server>,
+        connection: &'c mut PgConnection,
+        atomic: bool,
+    ) -> Result<Self> {
+        // Behind a pooler a statement outside a transaction may be bound in another session than it was parsed in.
+        let holder = if atomic || (server.pooled && !connection.is_in_transaction()) {
+            let begin = async { connection.begin().await.map_err(failed) };
+            Holder::Savepoint(timed(server.deadline, "a savepoint", begin).await?)
+        } else {
+            Holder::Borrowed(connection)
+        };
+        Ok(Self { server: server.clone(), holder })
+    }
+
+    fn raw(&mut self) -> &mut PgConnection {
+        match &mut self.holder {
+            Holder::Own(checkout) => checkout.connection(),
+            Holder::Borrowed(connection) => connection,
+            Holder::Savepoint(transaction) => transaction,
+        }
+    }
+
+    /// Runs translated SQL: prepared if it has arguments, and otherwise as it is, in one round trip.
+    async fn send(
+        &mut self,
+        sql: String,
+        arguments: Option<PgArguments>,
+        deadline: Duration,
+    ) -> Result<(Vec<Row>, usize)> {
+        if let Holder::Own(checkout) = &mut self.holder {
+            checkout.in_statement = true;
+        }
+        let (persistent, connection) = (!self.server.pooled, self.raw());
+        let result = timed(deadline, "a statement", async {
+            let mut results = match arguments {
+                Some(all) => {
+                    connection.fetch_many(sqlx::query_with(AssertSqlSafe(sql), all).persistent(persistent))
+                }
+                None => connection.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql))),
+            };
+            let (mut rows, mut changed) = (Vec::new(), 0);
+            while let Some(result) = results.try_next().await.map_err(failed)? {
+                match result {
+                    Either::Left(done) => changed += done.rows_affected() as usize,
+                    Either::Right(row) => rows.push(wire::cells(&row).map_err(failed)?),
+                }
+            }
+            Ok((rows, changed))
+        })
+        .await;
+        let Holder::Own(checkout) = &mut self.holder else { return result };
+        match &result {
+            Ok(_) => checkout.in_statement = false,
+            Err(error) if error.is(faults::STORE_UNAVAILABLE) => checkout.note(error),
+            // Every error ends a session, and rolling back now saves the connection.
+            Err(_) => {
+                let connection = checkout.connection();
+                let rollback = async { sqlx::raw_sql("rollback").execute(connection).await.map_err(failed) };
+                if timed(self.server.deadline, "a rollback", rollback).await.is_ok() {
+                    (checkout.in_statement, checkout.in_transaction) = (false, false);
+                }
+            }
+        }
+        result
+    }
+
+    async fn end(&mut self, sql: String) -> Result<()> {
+        self.send(sql, None, self.server.deadline).await?;
+        if let Holder::Own(checkout) = &mut self.holder {
+            checkout.in_transaction = false;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Session for PgSession<'_> {
+    fn connection(&mut self) -> &mut AnyConnection {
+        self.raw()
+    }
+
+    async fn run(&mut self, sql: &str, params: &[Param<'_>]) -> Result<(Vec<Row>, usize)> {
+        self.send(self.server.translate(sql), Some(wire::arguments(params)?), self.server.deadline).await
+    }
+
+    async fn script(&mut self, sql: &str) -> Result<()> {
+        self.send(self.server.translate(sql), None, SCRIPT_DEADLINE).await.map(drop)
+    }
+
+    async fn insert(&mut self, table: &str, rows: &[&NewRow<'_>]) -> Result<()> {
+        let (mut sql, arguments) = wire::insert(table, rows)?;
+        let borrowed = !matches!(self.holder, Holder::Own(_));
+        if borrowed {
+            sql = format!("with stored as ({sql}) select pg_current_xact_id()::text");
+        }
+        let (mut answer, _) =
+            self.send(self.server.translate(&sql), Some(arguments), self.server.deadline).await?;
+        // We will not see the user's commit, so the errands watch for it.
+        if let Some(row) = answer.first_mut() {
+            let wake = if table == "timers" { Wake::TIMERS } else { Wake::MESSAGES };
+            self.server.requests.watch(row.get()?, wake);
+        }
+        Ok(())
+    }
+
+    async fn finish(mut self: Box<Self>, fence: Option<&Fence>) -> Result<()> {
+        let in_transaction = match self.holder {
+            Holder::Own(ref checkout) => checkout.in_transaction,
+            Holder::Borrowed(_) => return Ok(()),
+            Holder::Savepoint(savepoint) => {
+                return timed(self.server.deadline, "a savepoint", async {
+                    savepoint.commit().await.map_err(failed)
+                })
+                .await;
+            }
+        };
+        // COMMIT alone would report success for a transaction that has failed; the fence before it does not.
+        match fence {
+            Some(fence) if in_transaction && fence.removed.len() <= 1 => {
+                return self
+                    .end(self.server.translate(&format!("{}; commit", wire::fence_text(fence))))
+                    .await;
+            }
+            Some(fence) => drop(self.run(wire::FENCE, &wire::fence_params(fence)).await?),
+            None => {}
+        }
+        if in_transaction { self.end("commit".into()).await } else { Ok(()) }
+    }
+
+    async fn rollback(mut self: Box<Self>) -> Result<()> {
+        self.end("rollback".into()).await
+    }
+}

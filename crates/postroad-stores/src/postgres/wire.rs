@@ -1,0 +1,197 @@
+//! Values to and from PostgreSQL's binary format.
+
+use postroad_core::store::{Cursor, Page, Stored};
+use postroad_core::{Lane, MessageId, Result, Timestamp, faults};
+use sqlx::encode::IsNull;
+use sqlx::error::BoxDynError;
+use sqlx::postgres::types::Oid;
+use sqlx::postgres::{PgArgumentBuffer, PgArguments, PgHasArrayType, PgRow, PgTypeInfo, PgValueFormat};
+use sqlx::{Arguments, Encode, Postgres, Row as _, Type, ValueRef};
+
+use crate::copies::NewRow;
+use crate::sql::{Cell, Fence, FromRow, Param, Row, split_body};
+
+/// PostgreSQL counts from the year 2000.
+const EPOCH_MICROS: i64 = 946_684_800_000_000;
+const TIMESTAMPTZ: u32 = 1184;
+
+struct Time(Timestamp);
+
+impl Type<Postgres> for Time {
+    fn type_info() -> PgTypeInfo {
+        PgTypeInfo::with_oid(Oid(TIMESTAMPTZ))
+    }
+}
+
+impl Encode<'_, Postgres> for Time {
+    fn encode_by_ref(&self, buffer: &mut PgArgumentBuffer) -> Result<IsNull, BoxDynError> {
+        Encode::<Postgres>::encode(self.0.micros() - EPOCH_MICROS, buffer)
+    }
+}
+
+fn unsendable(error: BoxDynError) -> postroad_core::Error {
+    faults::OVER_LIMIT.error(format!("a statement is too large to send: {error}"))
+}
+
+pub(super) fn arguments(params: &[Param<'_>]) -> Result<PgArguments> {
+    let mut arguments = PgArguments::default();
+    for param in params {
+        match param {
+            Param::Int(value) => arguments.add(value),
+            Param::Bool(value) => arguments.add(value),
+            Param::Text(value) => arguments.add(value),
+            Param::Bytes(value) => arguments.add(value),
+            Param::Id(id) => arguments.add(id.map(MessageId::uuid)),
+            Param::Time(time) => arguments.add(time.map(Time)),
+            Param::Ints(values) => arguments.add(values),
+            Param::Ids(ids) => arguments.add(ids.iter().map(|id| id.uuid()).collect::<Vec<_>>()),
+            Param::Texts(values) => arguments.add(values),
+        }
+        .map_err(unsendable)?;
+    }
+    Ok(arguments)
+}
+
+pub(super) fn cells(row: &PgRow) -> sqlx::Result<Row> {
+    let cell = |index| -> sqlx::Result<Cell> {
+        let value = row.try_get_raw(index)?;
+        // Only scripts answer in text, and nobody reads their rows.
+        if value.is_null() || value.format() == PgValueFormat::Text {
+            return Ok(Cell::Null);
+        }
+        let bytes = value.as_bytes().map_err(sqlx::Error::Decode)?;
+        let integer = || {
+            let sign = if bytes.first().is_some_and(|first| *first >= 0x80) { -1 } else { 0 };
+            bytes.iter().fold(sign, |n: i64, byte| n << 8 | i64::from(*byte))
+        };
+        Ok(match value.type_info().oid().map_or(0, |oid| oid.0) {
+            // bool, int8, int2, int4
+            16 | 20 | 21 | 23 => Cell::Int(integer()),
+            TIMESTAMPTZ => Cell::Int(integer().saturating_add(EPOCH_MICROS)),
+            2950 => Cell::Id(uuid::Uuid::from_slice(bytes).unwrap_or_default()),
+            _ => Cell::Bytes(bytes.to_vec()),
+        })
+    };
+    let mut cells = Vec::with_capacity(row.len());
+    for index in 0..row.len() {
+        cells.push(cell(index)?);
+    }
+    Ok(Row(cells.into_iter()))
+}
+
+/// One statement for any number of rows. A single row gets a plain VALUES, which is quicker.
+pub(super) fn insert(table: &str, rows: &[&NewRow<'_>]) -> Result<(String, PgArguments)> {
+    const COLUMNS: &str = "lane, key_lane, id, queue, subscription, type, key, tenant, meta, body, bytes";
+    const PARAMS: &str = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11";
+    fn column<'r, T>(
+        all: &mut PgArguments,
+        rows: &[&'r NewRow<'r>],
+        get: impl Fn(&'r NewRow<'r>) -> T,
+    ) -> Result<()>
+    where
+        T: Encode<'r, Postgres> + Type<Postgres>,
+        Vec<T>: Encode<'r, Postgres> + Type<Postgres>,
+    {
+        match rows {
+            [row] => all.add(get(row)),
+            _ => all.add(rows.iter().map(|row| get(row)).collect::<Vec<_>>()),
+        }
+        .map_err(unsendable)
+    }
+    let mut all = PgArguments::default();
+    column(&mut all, rows, |row| row.lane.0)?;
+    column(&mut all, rows, |row| row.key_lane.map(|lane| lane.0))?;
+    column(&mut all, rows, |row| row.envelope.id.uuid())?;
+    column(&mut all, rows, |row| row.queue)?;
+    column(&mut all, rows, |row| row.subscription)?;
+    column(&mut all, rows, |row| row.name)?;
+    column(&mut all, rows, |row| row.envelope.key.as_deref())?;
+    column(&mut all, rows, |row| row.envelope.tenant.as_deref())?;
+    column(&mut all, rows, |row| row.meta.as_deref())?;
+    column(&mut all, rows, |row| split_body(&row.envelope.body).0)?;
+    column(&mut all, rows, |row| split_body(&row.envelope.body).1)?;
+    column(&mut all, rows, |row| row.due.map(Time))?;
+    column(&mut all, rows, |row| row.expires.map(Time))?;
+    let source = match rows {
+        [_] => format!("values ({PARAMS}, coalesce($12, postroad.now()), $13)"),
+        _ => format!(
+            "select {COLUMNS}, coalesce(due, postroad.now()), expires
+             from unnest({PARAMS}, $12, $13) as new ({COLUMNS}, due, expires)"
+        ),
+    };
+    Ok((format!("insert into postroad.{table} ({COLUMNS}, due, expires) {source}"), all))
+}
+
+impl PgHasArrayType for Time {
+    fn array_type_info() -> PgTypeInfo {
+        PgTypeInfo::with_oid(Oid(1185))
+    }
+}
+
+pub(super) const FENCE: &str = "select postroad.finish($1, $2, $3, $4, $5, $6)";
+
+pub(super) fn fence_params(fence: &Fence) -> [Param<'static>; 6] {
+    [
+        fence.node.into(),
+        Param::Ints(fence.removed.iter().map(|receipt| receipt.lane.0).collect()),
+        Param::Ints(fence.removed.iter().map(|receipt| receipt.seq).collect()),
+        Param::Ids(fence.removed.iter().map(|receipt| receipt.id).collect()),
+        Param::Ints(fence.leases.iter().map(|lease| lease.slot.0).collect()),
+        Param::Ints(fence.leases.iter().map(|lease| lease.epoch).collect()),
+    ]
+}
+
+/// The fence with its values written out, so that COMMIT can go in the same round trip.
+pub(super) fn fence_text(fence: &Fence) -> String {
+    fn array<T: ToString>(values: &[T]) -> String {
+        format!("'{{{}}}'", values.iter().map(T::to_string).collect::<Vec<_>>().join(","))
+    }
+    let values = fence_params(fence).map(|param| match param {
+        Param::Ints(values) => array(&values),
+        Param::Ids(ids) => array(&ids),
+        _ => fence.node.to_string(),
+    });
+    format!("select postroad.finish({})", values.join(", "))
+}
+
+/// A row of the function `read`.
+pub(super) enum Part {
+    Message(Box<Stored>),
+    Cursor(Cursor),
+    News(Cursor),
+    Mark(String, Timestamp),
+    Paused(String),
+}
+
+impl FromRow for Part {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        let kind: i64 = row.get()?;
+        if kind == 0 {
+            return Ok(Self::Message(Box::new(row.get()?)));
+        }
+        let (lane, from, _, text): (Option<Lane>, Option<i64>, Option<MessageId>, Option<String>) =
+            row.get()?;
+        let cursor = Cursor { lane: lane.unwrap_or(Lane(0)), from: from.unwrap_or_default() };
+        Ok(match kind {
+            1 => Self::Cursor(cursor),
+            2 => Self::News(cursor),
+            3 => {
+                row.0.nth(4);
+                Self::Mark(text.unwrap_or_default(), row.get()?)
+            }
+            _ => Self::Paused(text.unwrap_or_default()),
+        })
+    }
+}
+
+impl Part {
+    pub fn add_to(self, page: &mut Page) {
+        match self {
+            Self::Message(message) => page.messages.push(*message),
+            Self::Cursor(cursor) => page.cursors.push(cursor),
+            Self::News(cursor) => page.news.push(cursor),
+            Self::Mark(mark, now) => (page.mark, page.now) = (mark, now),
+            Self::Paused(queue) => page.paused.push(queue),
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Nodes and leases.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Lane, NodeId, Result, faults};
+
+use super::{Access, MEMBERS, Session, SqlStore, params};
+
+/// The stored number of a standing is its place here.
+const STANDINGS: [Standing; 4] = [Standing::Active, Standing::Draining, Standing::Gone, Standing::Replaced];
+
+impl SqlStore {
+    /// A failure is only reported: the fence keeps the node's commits out, if not its locks.
+    async fn disconnect(&self, node: NodeId) {
+        if let Err(error) = self.driver.disconnect(node).await {
+            let message = format!("could not end the sessions of node {node}: {}", error.message());
+            self.monitor.report("", &faults::TRANSACTIONS_NOT_ENDED.error(message));
+        }
+    }
+
+    async fn end_membership(&self, node: NodeId, count: Option<i64>, standing: Standing) -> Result<bool> {
+        let mut session = self.driver.session(Access::Write).await?;
+        let until = session.now().await?.plus(NODE_RETENTION);
+        let sql = "update postroad.nodes set standing = $3, until = $4
+                   where id = $1 and standing < $3 and beats = coalesce($2, beats)";
+        let ended = session.execute(sql, params![node, count, standing as i64, until]).await?;
+        session.finish(None).await?;
+        Ok(ended == 1)
+    }
+}
+
+#[async_trait]
+impl Cluster for SqlStore {
+    async fn join(&self, node: NodeId, profile: &Profile) -> Result<()> {
+        self.driver.become_node(node).await?;
+        if profile.solo {
+            let only_node = self.driver.dialect().kind == StoreKind::Sqlite;
+            let sql = "select id from postroad.nodes where id <> $1 and standing < 3 and (app = $2 or $3)";
+            for old in self.query(Access::Read, sql, params![node, &*profile.app, only_node]).await? {
+                self.disconnect(old).await;
+                self.end_membership(old, None, Standing::Replaced).await?;
+            }
+        }
+        let mut session = self.driver.session(Access::Patient).await?;
+        declare(&mut *session, profile).await?;
+        let sql = "insert into postroad.nodes (id, timeout_ms, app, profile) values ($1, $2, $3, $4)
+                   on conflict (id) do nothing";
+        let json = serde_json::to_string(profile).unwrap_or_default();
+        session.execute(sql, params![node, profile.timeout_ms, &*profile.app, &*json]).await?;
+        session.finish(None).await
+    }
+
+    fn pulse(&self, node: NodeId) -> Box<dyn Pulse> {
+        Box::new(SqlPulse { store: Self { driver: self.driver.clone().line(), ..self.clone() }, node })
+    }
+
+    async fn members(&self) -> Result<Vec<(NodeId, Profile)>> {
+        let sql = "select id, profile from postroad.nodes where standing < 2 order by id";
+        let rows = self.query::<(_, String)>(Access::Read, sql, &[]).await?;
+        Ok(rows.into_iter().map(|(id, json)| (id, serde_json::from_str(&json).unwrap_or_default())).collect())
+    }
+
+    async fn slots(&self, slots: &[Lane]) -> Result<Vec<Slot>> {
+        // The recursion steps from one needed handler to the next, however many keys wait for each.
+        let sql = format!(
+            "with recursive waiting (slot, needs) as (
+                 select value, (select min(needs) from postroad.holds where slot = value and needs is not null)
+                 from unnest($1) as value
+                 union all
+                 select w.slot, (select min(needs) from postroad.holds h where h.slot = w.slot and h.needs > w.needs)
+                 from waiting w where w.needs is not null
+             )
+             select l.id, l.epoch, case when l.node in {MEMBERS} then l.node end, l.doubt, w.needs
+             from waiting w join postroad.leases l on l.id = w.slot"
+        );
+        let mut found = BTreeMap::new();
+        for (slot, epoch, owner, doubt, needs) in self.query(Access::Read, &sql, params![slots]).await? {
+            let new = Slot { lease: Lease { slot, epoch }, owner, doubt, needs: Vec::new() };
+            found.entry(slot).or_insert(new).needs.extend::<Option<Lane>>(needs);
+        }
+        Ok(found.into_values().collect())
+    }
+
+    async fn take(&self, node: NodeId, slots: &[Lane], handlers: &[Lane]) -> Result<()> {
+        let mut session = self.driver.session(Access::Write).await?;
+        let free = format!("id = any($1) and (node is null or node not in {MEMBERS})");
+        let sql = format!("select id from postroad.leases where {free} order by id for update");
+        let locked: Vec<Lane> = session.query(&sql, params![slots]).await?;
+        // Asked again with the rows locked: one may be held by a node that joined a moment ago.
+        let sql =
+            format!("select id, node is not null from postroad.leases where {free} and $2 in {MEMBERS}");
+        let taken: Vec<(Lane, bool)> = session.query(&sql, params![&locked[..], node]).await?;
+        let orphans: Vec<_> = taken.iter().filter(|(_, orphan)| *orphan).map(|(slot, _)| *slot).collect();
+        let taken: Vec<_> = taken.into_iter().map(|(slot, _)| slot).collect();
+
+        let sql = format!(
+            "update postroad.leases set node = $2, epoch = epoch + 1,
+             doubt = case when node is null then doubt else {} end where id = any($1)",
+            self.driver.dialect().last_seq
+        );
+        session.execute(&sql, params![&taken[..], node]).await?;
+        for slot in orphans {
+            let sql = "select lane from postroad.holds where slot = $1 and until <= postroad.now()
+                       order by until desc limit 64";
+            for lane in session.query::<Lane>(sql, params![slot]).await?.into_iter().chain([slot]) {
+                let sql = "update postroad.messages set crashes = crashes + 1
+                           where lane = $1 and seq = (select min(seq) from postroad.messages where lane = $1)";
+                session.execute(sql, params![lane]).await?;
+            }
+        }
+        let sql = "update postroad.holds set needs = null, until = postroad.now()
+                   where slot = any($1) and needs is not null and needs = any($2)";
+        session.execute(sql, params![&taken[..], handlers]).await?;
+        session.finish(None).await
+    }
+
+    async fn give_up(&self, node: NodeId, slots: &[Lane]) -> Result<()> {
+        let sql =
+            "update postroad.leases set node = null, epoch = epoch + 1 where id = any($1) and node = $2";
+        self.execute(sql, params![slots, node]).await.map(drop)
+    }
+
+    async fn listen(&self, node: NodeId, wake: &(dyn Fn(Wake) + Send + Sync)) -> Result<()> {
+        self.driver.listen(node, wake).await
+    }
+
+    fn announce(&self, wake: Wake) {
+        self.driver.announce(wake);
+    }
+
+    fn on_commit(&self, wake: Arc<dyn Fn(Wake) + Send + Sync>) {
+        self.driver.on_commit(wake);
+    }
+}
+
+async fn declare(session: &mut (dyn Session + '_), profile: &Profile) -> Result<()> {
+    let queues: BTreeSet<_> = profile.handles.iter().map(|address| address.queue.as_str()).collect();
+    for queue in queues {
+        // Updating locks the row, so nodes that start together declare one after another.
+        let sql = "insert into postroad.queues as q (name) values ($1) on conflict (name) do update set paused = q.paused";
+        session.execute(sql, params![queue]).await?;
+        let sql =
+            "insert into postroad.leases (id, name) select value, 'slot://' || $2 || '/' || (value & 255)
+                   from unnest($1) as value where true on conflict do nothing";
+        session.execute(sql, params![&Lane::slots(queue).collect::<Vec<_>>()[..], queue]).await?;
+    }
+    for address in &profile.handles {
+        let Some(name) = address.subscription.as_deref() else { continue };
+        let sql = "insert into postroad.subscriptions (type, name, queue, rank, retired)
+                   select $1, $2, $3, coalesce(max(rank), 0) + 1, count(case when retired then 1 end) > 0
+                   from postroad.subscriptions where name = $2
+                   on conflict (type, name) do update set queue = excluded.queue, rank = excluded.rank";
+        session.execute(sql, params![&*address.name, name, &*address.queue]).await?;
+    }
+    Ok(())
+}
+
+struct SqlPulse {
+    store: SqlStore,
+    node: NodeId,
+}
+
+#[async_trait]
+impl Pulse for SqlPulse {
+    async fn beat(&mut self, draining: bool) -> Result<Vec<Beat>> {
+        // On SQLite a file lock proves the node alive, and a write would wait behind any long step.
+        if self.store.driver.dialect().kind != StoreKind::Sqlite {
+            let sql =
+                "update postroad.nodes set beats = beats + 1, standing = $2 where id = $1 and standing < 2";
+            self.store.execute(sql, params![self.node, i64::from(draining)]).await?;
+        }
+        let sql = "select id, beats, timeout_ms, standing from postroad.nodes order by id";
+        let rows = self.store.query::<(_, _, _, usize)>(Access::Read, sql, &[]).await?;
+        let beat = |(node, count, timeout, standing): (_, _, _, usize)| Beat {
+            node,
+            count,
+            timeout: Duration::from_millis(timeout),
+            standing: STANDINGS.get(standing).copied().unwrap_or(Standing::Gone),
+        };
+        Ok(rows.into_iter().map(beat).collect())
+    }
+
+    async fn evict(&mut self, other: NodeId, count: Option<i64>) -> Result<bool> {
+        let sql =
+            "select id from postroad.nodes where id = $1 and standing < 2 and beats = coalesce($2, beats)";
+        if self.store.query::<NodeId>(Access::Read, sql, params![other, count]).await?.is_empty() {
+            return Ok(false);
+        }
+        // First, since it may be frozen with its own row locked, and this node may die in between.
+        self.store.disconnect(other).await;
+        self.store.end_membership(other, count, Standing::Gone).await
+    }
+
+    async fn leave(&mut self) -> Result<()> {
+        self.store.end_membership(self.node, None, Standing::Gone).await.map(drop)
+    }
+}

@@ -1,0 +1,196 @@
+//! The commit that ends steps.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Lane, Letter, MessageId, NodeId, Result, Timestamp};
+
+use super::{Access, CARRIED, Fence, PICKED, Session, SqlStore, claim_lost, params, picked, sends};
+
+#[async_trait]
+impl Messages for SqlStore {
+    async fn send(&self, letters: &[Letter], within: Option<&mut AnyConnection>) -> Result<Vec<Sent>> {
+        let simple = sends::is_one_write(letters);
+        let mut session = match within {
+            Some(connection) => self.driver.borrow(connection, !simple).await?,
+            None => self.driver.session(if simple { Access::Statement } else { Access::Patient }).await?,
+        };
+        let sent = sends::send(&mut *session, &letters.iter().collect::<Vec<_>>()).await?;
+        session.finish(None).await?;
+        Ok(sent)
+    }
+
+    async fn cancel(&self, ids: &[MessageId], within: Option<&mut AnyConnection>) -> Result<usize> {
+        let mut session = match within {
+            Some(connection) => self.driver.borrow(connection, true).await?,
+            None => self.driver.session(Access::Patient).await?,
+        };
+        let cancelled = sends::cancel(&mut *session, ids).await?;
+        session.finish(None).await?;
+        Ok(cancelled)
+    }
+
+    async fn begin(&self) -> Result<Box<dyn Transaction>> {
+        Ok(Box::new(StepTransaction(self.driver.session(Access::Step).await?)))
+    }
+
+    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+        let only_the_fence = steps.iter().all(|step| {
+            (step.letters.is_empty() && step.cancels.is_empty() && step.replies.is_empty())
+                && step.outcomes.iter().all(|(_, outcome)| *outcome == Outcome::Done)
+        });
+        let access = if only_the_fence { Access::Statement } else { Access::Write };
+        commit(self.driver.session(access).await?, node, steps).await
+    }
+
+    async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()> {
+        let mut groups = BTreeMap::<(Lane, bool), Vec<i64>>::new();
+        for (receipt, ran) in held.iter().filter(|(receipt, ran)| *ran || receipt.keyed.is_none()) {
+            groups.entry((receipt.lane, *ran)).or_default().push(receipt.seq);
+        }
+        if groups.is_empty() {
+            return Ok(());
+        }
+        let sql = format!(
+            "update postroad.messages set owner = null, ran = ran or $5, alone = case when $5 then 0 else alone end {}
+             where {PICKED} and (key_lane is not null or owner = $6)",
+            self.driver.dialect().renew
+        );
+        let mut session = self.driver.session(Access::Write).await?;
+        for ((lane, ran), seqs) in groups {
+            session.execute(&sql, &picked(lane, seqs, params![ran, node])).await?;
+        }
+        session.finish(None).await
+    }
+
+    async fn replies(&self, requests: &[MessageId]) -> Result<Vec<Reply>> {
+        let sql = "select id, body, error from postroad.replies where id = any($1)";
+        let rows = self.query::<(_, Option<_>, Option<_>)>(Access::Read, sql, params![requests]).await?;
+        let reply = |(request, body, error): (_, Option<_>, Option<_>)| Reply {
+            request,
+            body: body.ok_or(error.unwrap_or_default()),
+        };
+        Ok(rows.into_iter().map(reply).collect())
+    }
+}
+
+struct StepTransaction(Box<dyn Session>);
+
+#[async_trait]
+impl Transaction for StepTransaction {
+    fn connection(&mut self) -> &mut AnyConnection {
+        self.0.connection()
+    }
+
+    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+        commit(self.0, node, steps).await
+    }
+
+    async fn rollback(self: Box<Self>) -> Result<()> {
+        self.0.rollback().await
+    }
+}
+
+async fn commit(mut session: Box<dyn Session>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+    let outcomes = || steps.iter().flat_map(|step| &step.outcomes);
+    let uses_time = outcomes().any(|(_, outcome)| *outcome != Outcome::Done)
+        || steps.iter().any(|step| !step.replies.is_empty());
+    let now = if uses_time { session.now().await? } else { Timestamp::default() };
+
+    let mut removed = Vec::new();
+    for (receipt, outcome) in outcomes() {
+        if *outcome == Outcome::Done || settle(&mut *session, node, receipt, outcome, now).await? {
+            removed.push(*receipt);
+        }
+    }
+    // Cancels come first, so that a step can replace a timer with one of the same id.
+    let cancels: Vec<_> = steps.iter().flat_map(|step| &step.cancels).copied().collect();
+    if !cancels.is_empty() {
+        sends::cancel(&mut *session, &cancels).await?;
+    }
+    let letters: Vec<_> = steps.iter().flat_map(|step| &step.letters).collect();
+    let sent = sends::send(&mut *session, &letters).await?;
+    for Reply { request, body } in steps.iter().flat_map(|step| &step.replies) {
+        let sql =
+            "insert into postroad.replies (id, until, body, error) values ($1, $2, $3, $4) on conflict (id)
+                   do update set until = excluded.until, body = excluded.body, error = excluded.error";
+        let (bytes, error) = (body.as_deref().ok(), body.as_ref().err().map(String::as_str));
+        session.execute(sql, params![*request, now.plus(REPLY_RETENTION), bytes, error]).await?;
+    }
+
+    let leases = outcomes().filter_map(|(receipt, _)| receipt.keyed).map(|keyed| keyed.lease);
+    session.finish(Some(&Fence::new(node, removed, leases))).await?;
+    Ok(sent)
+}
+
+/// Writes an outcome, and returns whether the fence must now remove the message.
+async fn settle(
+    session: &mut (dyn Session + '_),
+    node: NodeId,
+    receipt: &Receipt,
+    outcome: &Outcome,
+    now: Timestamp,
+) -> Result<bool> {
+    const THIS: &str = "lane = $1 and seq = $2";
+    let Receipt { lane, seq, id, keyed } = *receipt;
+    let stays = |changed| if changed == 1 { Ok(false) } else { Err(claim_lost()) };
+    match (outcome, keyed) {
+        (Outcome::Done, _) => Ok(true),
+        (Outcome::Expired, _) => {
+            sends::record_removal(session, "messages", THIS, params![lane, seq], "expired").await?;
+            Ok(true)
+        }
+        (Outcome::Alone(times), _) => {
+            let sql = format!(
+                "update postroad.messages set alone = $5, ran = true
+                 where {THIS} and id = $3 and (key_lane is not null or owner = $4)"
+            );
+            stays(session.execute(&sql, params![lane, seq, id, node, *times]).await?)
+        }
+        (Outcome::Retry { delay, history }, Some(keyed)) => {
+            let due = now.plus(*delay);
+            hold(session, keyed, seq, Some(due)).await?;
+            let sql = format!(
+                "update postroad.messages
+                 set lane = key_lane, due = $4, attempts = $5, errors = $6, ran = true, crashes = 0, alone = 0
+                 where {THIS} and id = $3"
+            );
+            let errors = history.errors.as_deref();
+            stays(session.execute(&sql, params![lane, seq, id, due, history.attempts, errors]).await?)
+        }
+        (Outcome::Retry { delay, history }, None) => {
+            let sql = format!(
+                "insert into postroad.timers (lane, due, expires, attempts, errors, ran, {CARRIED})
+                 select lane, $3, expires, $4, $5, true, {CARRIED} from postroad.messages where {THIS}"
+            );
+            let errors = history.errors.as_deref();
+            session.execute(&sql, params![lane, seq, now.plus(*delay), history.attempts, errors]).await?;
+            Ok(true)
+        }
+        (Outcome::Dead { hold_key, history }, _) => {
+            let held = keyed.filter(|_| *hold_key);
+            if let Some(keyed) = held {
+                hold(session, keyed, seq, None).await?;
+            }
+            let sql = format!(
+                "insert into postroad.dead_letters (lane, due, expires, attempts, errors, held_seq, ran, {CARRIED})
+                 select $3, $4, expires, $5, $6, $7, true, {CARRIED} from postroad.messages where {THIS}"
+            );
+            let (home, errors, held_seq) = (receipt.home(), history.errors.as_deref(), held.map(|_| seq));
+            session.execute(&sql, params![lane, seq, home, now, history.attempts, errors, held_seq]).await?;
+            Ok(true)
+        }
+    }
+}
+
+async fn hold(
+    session: &mut (dyn Session + '_),
+    keyed: Keyed,
+    seq: i64,
+    until: Option<Timestamp>,
+) -> Result<()> {
+    let sql = "insert into postroad.holds as h (lane, slot, floor, until) values ($1, $2, $3, $4) on conflict (lane)
+               do update set until = excluded.until, needs = null, floor = least(h.floor, excluded.floor)";
+    session.execute(sql, params![keyed.key, keyed.lease.slot, seq, until]).await.map(drop)
+}

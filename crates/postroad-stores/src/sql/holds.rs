@@ -1,0 +1,102 @@
+//! Reading, and the keys that wait outside their slots.
+//!
+//! A message in a key's lane always has a hold. Whoever changes either locks the hold first.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Lane, Result, Timestamp};
+
+use super::{Access, Fence, PICKED, SqlStore, params, picked, stored_columns};
+
+#[async_trait]
+impl Reading for SqlStore {
+    async fn read(&self, read: &Read) -> Result<Page> {
+        self.driver.read(read).await
+    }
+
+    async fn load(&self, held: &[Receipt]) -> Result<Vec<Option<Payload>>> {
+        let sql = "select attempts, meta, errors, body, bytes from postroad.messages
+                   where lane = $1 and seq = $2 and id = $3";
+        let mut session = self.driver.session(Access::Read).await?;
+        let mut payloads = Vec::new();
+        for receipt in held {
+            payloads.push(session.query(sql, params![receipt.lane, receipt.seq, receipt.id]).await?.pop());
+        }
+        session.finish(None).await?;
+        Ok(payloads)
+    }
+
+    async fn move_aside(&self, moves: &[Aside]) -> Result<()> {
+        let mut groups = BTreeMap::<(Lane, Option<Lane>), Vec<&Aside>>::new();
+        for aside in moves {
+            groups.entry((aside.lease.slot, aside.needs)).or_default().push(aside);
+        }
+        let mut session = self.driver.session(Access::Write).await?;
+        for ((slot, needs), moves) in groups {
+            let seqs: Vec<_> = moves.iter().map(|aside| aside.seq).collect();
+            let mut keys: Vec<_> = moves.iter().map(|aside| aside.key).collect();
+            keys.sort_unstable();
+            keys.dedup();
+            let sql = "insert into postroad.holds as h (lane, slot, floor, needs, until)
+                       select value, $2, $3, $4, case when $4 is null then postroad.now() end
+                       from unnest($1) as value where true
+                       on conflict (lane) do update set
+                           floor = least(h.floor, excluded.floor), needs = coalesce(excluded.needs, h.needs),
+                           until = case when excluded.needs is null then h.until end";
+            session.execute(sql, params![&keys[..], slot, seqs.iter().min().copied(), needs]).await?;
+            let sql = format!("update postroad.messages set lane = key_lane where {PICKED}");
+            session.execute(&sql, &picked(slot, seqs, &[])).await?;
+        }
+        session.finish(Some(&Fence::of_leases(moves.iter().map(|aside| aside.lease)))).await
+    }
+
+    async fn resume(&self, resume: &Resume) -> Result<Resumed> {
+        let slots: Vec<_> = resume.slots.iter().map(|(lease, _)| lease.slot).collect();
+        let sql = "select slot, until, postroad.now() from (
+                       select value as slot, (
+                           select until from postroad.holds where slot = value and until is not null
+                           and not (lane = any($2)) order by until limit 1
+                       ) as until from unnest($1) as value
+                   ) earliest where until is not null";
+        let earliest: Vec<(Lane, Timestamp, Timestamp)> =
+            self.query(Access::Read, sql, params![&slots[..], &resume.skip[..]]).await?;
+        let next = earliest.iter().map(|(_, until, now)| until.since(*now)).min();
+        if next != Some(Duration::ZERO) {
+            return Ok(Resumed { keys: Vec::new(), next });
+        }
+
+        let is_due =
+            |lease: &Lease| earliest.iter().any(|(slot, until, now)| *slot == lease.slot && until <= now);
+        let due: Vec<_> = resume.slots.iter().filter(|(lease, _)| is_due(lease)).collect();
+        let first_messages = format!(
+            "select {} from postroad.messages m where lane = $1 and seq >= $2 order by seq limit $3",
+            stored_columns("false, m.ran, m.crashes, m.alone", false)
+        );
+        let mut session = self.driver.session(Access::Write).await?;
+        let mut keys = Vec::new();
+        for &&(Lease { slot, .. }, limit) in &due {
+            let sql = "select lane, floor from postroad.holds
+                       where slot = $1 and until <= postroad.now() and not (lane = any($2))
+                       order by until limit $3 for update";
+            let holds: Vec<(Lane, i64)> = session.query(sql, params![slot, &resume.skip[..], limit]).await?;
+            let rows = (limit / holds.len().max(1)).clamp(1, resume.rows_per_key);
+            for (lane, floor) in holds {
+                let messages: Vec<Stored> =
+                    session.query(&first_messages, params![lane, floor, rows]).await?;
+                let Some(first) = messages.first() else {
+                    session.execute("delete from postroad.holds where lane = $1", params![lane]).await?;
+                    continue;
+                };
+                // The new time sends it to the back, so that busy keys take turns.
+                let sql = "update postroad.holds set floor = $2, until = postroad.now() where lane = $1";
+                session.execute(sql, params![lane, first.seq]).await?;
+                keys.push((slot, messages));
+            }
+        }
+        session.finish(Some(&Fence::of_leases(due.iter().map(|(lease, _)| *lease)))).await?;
+        Ok(Resumed { keys, next })
+    }
+}

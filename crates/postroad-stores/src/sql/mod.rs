@@ -1,0 +1,222 @@
+//! The store contract in SQL, written once for every database.
+//!
+//! Statements are written for PostgreSQL, with tables under `postroad.`. A [`Driver`] translates them, owns
+//! the connections, and supplies the three things that must be its own to be fast: the read, the insert
+//! and the fence.
+
+mod cluster;
+mod commits;
+mod holds;
+mod inspection;
+mod migrations;
+mod sends;
+mod upkeep;
+mod values;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+pub use migrations::Migration;
+use postroad_core::store::*;
+use postroad_core::{Error, Monitor, NodeId, Result, Timestamp, after, faults};
+pub(crate) use values::*;
+
+use crate::StoreOptions;
+use crate::copies::NewRow;
+
+/// The columns that move with a message between queue, timers and dead letters.
+const CARRIED: &str = "key_lane, sent_at, id, queue, subscription, type, key, tenant, meta, body, bytes";
+/// The nodes whose claims and leases count.
+pub(crate) const MEMBERS: &str = "(select id from postroad.nodes where standing < 2)";
+
+#[derive(Clone, Debug)]
+pub(crate) struct SqlStore {
+    driver: Arc<dyn Driver>,
+    migrations: Arc<[Migration]>,
+    monitor: Monitor,
+}
+
+/// What a session is for, which decides how it begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// Statements that only read.
+    Read,
+    /// One statement that writes, and so needs no transaction around it.
+    Statement,
+    /// A transaction that gives up on a lock after a moment, so that it holds up no other work.
+    Write,
+    /// A transaction that waits for its locks.
+    Patient,
+    /// A transaction for the user's own SQL.
+    Step,
+}
+
+/// The fragments of SQL that differ by more than spelling.
+#[derive(Debug)]
+pub(crate) struct Dialect {
+    pub kind: StoreKind,
+    pub migrations: &'static [Migration],
+    /// Creates what the record of migrations needs, if it is missing.
+    pub bootstrap: &'static str,
+    /// A query that has a row if that record exists.
+    pub bootstrapped: &'static str,
+    /// Waits until no other transaction is migrating.
+    pub lock_migrations: &'static str,
+    /// An expression that is true if no other transaction is firing timers, and keeps them from it.
+    pub lock_timers: &'static str,
+    /// An expression for the highest `seq` given to a message.
+    pub last_seq: &'static str,
+    /// Further assignments that make an updated message news to other nodes.
+    pub renew: &'static str,
+}
+
+#[async_trait]
+pub(crate) trait Driver: Send + Sync + std::fmt::Debug {
+    fn dialect(&self) -> &'static Dialect;
+    fn translate(&self, sql: &str) -> String;
+    fn poll_interval(&self) -> Duration;
+    async fn session(&self, access: Access) -> Result<Box<dyn Session>>;
+    /// A session in the user's transaction; with `atomic`, under a savepoint.
+    async fn borrow<'c>(
+        &self,
+        connection: &'c mut AnyConnection,
+        atomic: bool,
+    ) -> Result<Box<dyn Session + 'c>>;
+    async fn read(&self, read: &Read) -> Result<Page>;
+
+    /// The same store through a connection of its own.
+    fn line(self: Arc<Self>) -> Arc<dyn Driver>;
+    /// Notes that this process is now `node`, or refuses to let it be one.
+    async fn become_node(&self, node: NodeId) -> Result<()>;
+    /// Ends the sessions of a node, which releases their locks.
+    async fn disconnect(&self, node: NodeId) -> Result<()>;
+    async fn listen(&self, node: NodeId, wake: &(dyn Fn(Wake) + Send + Sync)) -> Result<()>;
+    fn announce(&self, wake: Wake);
+    fn on_commit(&self, wake: Arc<dyn Fn(Wake) + Send + Sync>);
+
+    async fn shift_clock(&self, micros: i64) -> Result<()>;
+    async fn pinned_by(&self, age: Duration) -> Result<Option<String>>;
+    async fn close(&self);
+}
+
+/// A connection in use. Dropping it unfinished undoes what it did.
+#[async_trait]
+pub(crate) trait Session: Send {
+    fn connection(&mut self) -> &mut AnyConnection;
+    /// Runs one statement, and returns the rows that it gave and how many it changed.
+    async fn run(&mut self, sql: &str, params: &[Param<'_>]) -> Result<(Vec<Row>, usize)>;
+    /// Runs statements that take no parameters, for as long as a migration may take.
+    async fn script(&mut self, sql: &str) -> Result<()>;
+    /// Inserts rows, in order, into the table `messages` or `timers`.
+    async fn insert(&mut self, table: &str, rows: &[&NewRow<'_>]) -> Result<()>;
+    /// Passes the fence, if there is one, and commits.
+    async fn finish(self: Box<Self>, fence: Option<&Fence>) -> Result<()>;
+    async fn rollback(self: Box<Self>) -> Result<()>;
+}
+
+/// The messages that a commit removes, and the leases that it must hold.
+#[derive(Debug)]
+pub(crate) struct Fence {
+    pub node: NodeId,
+    pub removed: Vec<Receipt>,
+    pub leases: Vec<Lease>,
+}
+
+impl Fence {
+    fn new(node: NodeId, removed: Vec<Receipt>, leases: impl Iterator<Item = Lease>) -> Self {
+        let mut leases: Vec<_> = leases.collect();
+        leases.sort_unstable();
+        leases.dedup();
+        Self { node, removed, leases }
+    }
+
+    fn of_leases(leases: impl Iterator<Item = Lease>) -> Self {
+        Self::new(NodeId(0), Vec::new(), leases)
+    }
+}
+
+impl dyn Session + '_ {
+    pub async fn execute(&mut self, sql: &str, params: &[Param<'_>]) -> Result<usize> {
+        Ok(self.run(sql, params).await?.1)
+    }
+
+    pub async fn query<T: FromRow>(&mut self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>> {
+        self.run(sql, params).await?.0.into_iter().map(|mut row| row.get()).collect()
+    }
+
+    pub async fn one<T: FromRow>(&mut self, sql: &str, params: &[Param<'_>]) -> Result<T> {
+        let row = self.query(sql, params).await?.pop();
+        row.ok_or_else(|| faults::STORE_REFUSED.error("a query that always has a row had none"))
+    }
+
+    async fn now(&mut self) -> Result<Timestamp> {
+        self.one("select postroad.now()", &[]).await
+    }
+}
+
+impl SqlStore {
+    #[expect(clippy::new_ret_no_self, reason = "nothing uses the store but through its contract")]
+    pub fn new(driver: Arc<dyn Driver>, options: &StoreOptions, monitor: &Monitor) -> SharedStore {
+        let migrations =
+            driver.dialect().migrations.iter().chain(&options.later_migrations).copied().collect();
+        Arc::new(Self { driver, migrations, monitor: monitor.clone() })
+    }
+
+    /// Runs one statement in a session of its own.
+    async fn query<T: FromRow>(&self, access: Access, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>> {
+        let mut session = self.driver.session(access).await?;
+        let rows = session.query(sql, params).await?;
+        session.finish(None).await?;
+        Ok(rows)
+    }
+
+    async fn execute(&self, sql: &str, params: &[Param<'_>]) -> Result<usize> {
+        let mut session = self.driver.session(Access::Statement).await?;
+        let changed = session.execute(sql, params).await?;
+        session.finish(None).await?;
+        Ok(changed)
+    }
+}
+
+/// How long one script of a migration may run.
+pub(crate) const SCRIPT_DEADLINE: Duration = Duration::from_secs(3600);
+
+pub(crate) fn failed(error: sqlx::Error) -> Error {
+    let text =
+        error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().to_owned());
+    crate::classify(&error).error(format!("the database failed: {text}")).because(error)
+}
+
+pub(crate) fn claim_lost() -> Error {
+    faults::CLAIM_LOST.error("a message is no longer held by this node")
+}
+
+pub(crate) fn wrong_database(store: &str) -> Error {
+    faults::WRONG_DATABASE
+        .error(format!("the store is {store}, and this transaction belongs to another database"))
+}
+
+/// Waits for a call to the database, up to the deadline.
+pub(crate) async fn timed<T>(
+    deadline: Duration,
+    what: &str,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::time::timeout_at(after(deadline), call).await.unwrap_or_else(|_| {
+        Err(faults::STORE_UNAVAILABLE.error(format!("gave up waiting for {what} after {deadline:?}")))
+    })
+}
+
+/// Moves the cursor of each followed slot past what was read: to the end, unless its page was full.
+pub(crate) fn advance_followed(page: &mut Page, read: &Read) {
+    let mut last = std::collections::BTreeMap::new();
+    for message in &page.messages {
+        let (count, seq) = last.entry(message.lane).or_insert((0, 0));
+        (*count, *seq) = (*count + 1, message.seq.max(*seq));
+    }
+    page.cursors.extend(read.follow.iter().map(|(Cursor { lane, .. }, limit)| {
+        let full = last.get(lane).filter(|(count, _)| count >= limit);
+        Cursor { lane: *lane, from: full.map_or(Cursor::END, |(_, seq)| seq + 1) }
+    }));
+}

@@ -1,0 +1,104 @@
+//! Storing letters, and cancelling timers.
+
+use std::collections::BTreeSet;
+
+use postroad_core::store::Sent;
+use postroad_core::{Letter, MessageId, Result, Timestamp, limits};
+
+use super::{Session, params};
+use crate::copies::{self, Binding, NewRow};
+
+const ROWS_A_STATEMENT: usize = 5_000;
+
+/// Whether one statement stores these, so that they need no transaction or savepoint around them.
+pub(super) fn is_one_write(letters: &[Letter]) -> bool {
+    matches!(letters, [letter] if letter.remember.is_none() && copies::published_names(letter).next().is_none())
+}
+
+pub(super) async fn send(session: &mut (dyn Session + '_), letters: &[&Letter]) -> Result<Vec<Sent>> {
+    let bindings = bindings(session, letters).await?;
+    let routed: Vec<_> = letters.iter().map(|letter| copies::route(letter, &bindings)).collect();
+    let uses_time = letters.iter().any(|l| l.due.is_some() || l.expires.is_some() || l.remember.is_some());
+    let now = if uses_time { session.now().await? } else { Timestamp::default() };
+
+    let given: BTreeSet<_> = routed.iter().filter_map(copies::Routed::given_id).collect();
+    let given: Vec<_> = given.into_iter().collect();
+    let until = now.plus(letters.iter().filter_map(|letter| letter.remember).max().unwrap_or_default());
+    let mut unseen = BTreeSet::new();
+    // In sorted order, so that two racing sends wait for each other and do not deadlock.
+    for ids in given.chunks(ROWS_A_STATEMENT) {
+        let sql =
+            "insert into postroad.seen as s (id, until) select value, $2 from unnest($1) as value where true
+                   on conflict (id) do update set until = excluded.until where s.until <= $3 returning id";
+        unseen.extend(session.query::<MessageId>(sql, params![ids, until, now]).await?);
+    }
+
+    let (rows, sent) = copies::rows(&routed, unseen, now);
+    let (timers, ready): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.due.is_some());
+    for (table, rows) in [("messages", ready), ("timers", timers)] {
+        let mut rest = &rows[..];
+        while !rest.is_empty() {
+            let (chunk, after) = rest.split_at(chunk_length(rest));
+            session.insert(table, chunk).await?;
+            rest = after;
+        }
+    }
+    Ok(sent)
+}
+
+fn chunk_length(rows: &[&NewRow<'_>]) -> usize {
+    let mut bytes = 0;
+    let fitting = rows.iter().take(ROWS_A_STATEMENT).take_while(|row| {
+        bytes += row.envelope.body.len() + row.meta.as_ref().map_or(0, String::len);
+        bytes <= limits::BATCH_BYTES
+    });
+    fitting.count().max(1)
+}
+
+async fn bindings(session: &mut (dyn Session + '_), letters: &[&Letter]) -> Result<Vec<Binding>> {
+    let names: BTreeSet<_> = letters.iter().flat_map(|letter| copies::published_names(letter)).collect();
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    let sql =
+        "select queue, name, type, rank from postroad.subscriptions where type = any($1) and not retired";
+    let rows = session.query(sql, params![Vec::from_iter(names)]).await?;
+    Ok(rows.into_iter().map(|(address, rank)| Binding { address, rank }).collect())
+}
+
+pub(super) async fn cancel(session: &mut (dyn Session + '_), ids: &[MessageId]) -> Result<usize> {
+    // The lock waits for a firing that has begun, and then finds nothing.
+    let sql = "select seq from postroad.timers where id = any($1) and not ran order by seq for update";
+    let seqs: Vec<i64> = session.query(sql, params![ids]).await?;
+    if seqs.is_empty() {
+        return Ok(0);
+    }
+    remove(session, "timers", "seq = any($1)", params![seqs], "cancelled").await
+}
+
+/// Records the removal of the rows of `table` that `which` picks.
+pub(super) async fn record_removal(
+    session: &mut (dyn Session + '_),
+    table: &str,
+    which: &str,
+    params: &[super::Param<'_>],
+    reason: &str,
+) -> Result<usize> {
+    let sql = format!(
+        "insert into postroad.removals (due, id, reason, queue, type)
+         select postroad.now(), id, '{reason}', queue, type from postroad.{table} where {which}"
+    );
+    session.execute(&sql, params).await
+}
+
+/// Removes locked rows, and records that.
+pub(super) async fn remove(
+    session: &mut (dyn Session + '_),
+    table: &str,
+    which: &str,
+    params: &[super::Param<'_>],
+    reason: &str,
+) -> Result<usize> {
+    record_removal(session, table, which, params, reason).await?;
+    session.execute(&format!("delete from postroad.{table} where {which}"), params).await
+}

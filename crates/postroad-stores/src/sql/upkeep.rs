@@ -1,0 +1,105 @@
+//! Timers, expiry of records, and the clock.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{Result, Timestamp, limits};
+
+use super::{Access, CARRIED, Session, SqlStore, params};
+
+#[async_trait]
+impl Upkeep for SqlStore {
+    fn kind(&self) -> StoreKind {
+        self.driver.dialect().kind
+    }
+
+    fn poll_interval(&self) -> Duration {
+        self.driver.poll_interval()
+    }
+
+    async fn now(&self) -> Result<Timestamp> {
+        Ok(self.query(Access::Read, "select postroad.now()", &[]).await?.pop().unwrap_or_default())
+    }
+
+    async fn shift_clock(&self, micros: i64) -> Result<()> {
+        self.driver.shift_clock(micros).await
+    }
+
+    async fn fire(&self, limit: usize) -> Result<Fired> {
+        const NEXT: &str = "select (select min(due) from postroad.timers), postroad.now()";
+        let wait = |(due, now): (Option<Timestamp>, _)| due.map(|due| due.since(now));
+        let next = self.query(Access::Read, NEXT, &[]).await?.pop().and_then(wait);
+        if next != Some(Duration::ZERO) {
+            return Ok(Fired { next, ..Fired::default() });
+        }
+        let mut session = self.driver.session(Access::Write).await?;
+        // One node at a time, so that timers enter a queue in the order of their times.
+        let alone = session.one(&format!("select {}", self.driver.dialect().lock_timers), &[]).await?;
+        let (count, late) = if alone { fire(&mut *session, limit).await? } else { Default::default() };
+        let next = wait(session.one(NEXT, &[]).await?);
+        session.finish(None).await?;
+        Ok(Fired { count, late, next })
+    }
+
+    async fn sweep(&self, limit: usize) -> Result<usize> {
+        let now = self.now().await?;
+        let mut most = 0;
+        for (table, key, time, before) in [
+            ("seen", "id", "until", now),
+            ("replies", "id", "until", now),
+            ("nodes", "id", "until", now),
+            ("removals", "seq", "due", now.minus(REMOVAL_RETENTION)),
+        ] {
+            let sql = format!(
+                "delete from postroad.{table} where {key} in (
+                     select {key} from postroad.{table} where {time} <= $1 order by {time} limit $2
+                     for update skip locked
+                 )"
+            );
+            most = most.max(self.execute(&sql, params![before, limit]).await?);
+        }
+        Ok(most)
+    }
+
+    async fn pinned_by(&self, age: Duration) -> Result<Option<String>> {
+        self.driver.pinned_by(age).await
+    }
+
+    async fn pending_migrations(&self) -> Result<Vec<i64>> {
+        Ok(self.pending().await?.iter().map(|migration| migration.version).collect())
+    }
+
+    async fn migrate(&self, to: Option<i64>) -> Result<(i64, i64)> {
+        self.migrate_to(to).await
+    }
+
+    async fn migration_script(&self) -> Result<String> {
+        self.script().await
+    }
+
+    async fn close(&self) {
+        self.driver.close().await;
+    }
+}
+
+async fn fire(session: &mut (dyn Session + '_), limit: usize) -> Result<(usize, Duration)> {
+    let sql = "select seq, due, postroad.now(), coalesce(octet_length(body), octet_length(bytes), 0)
+               from postroad.timers where due <= postroad.now() order by due, seq limit $1 for update skip locked";
+    let due: Vec<(i64, Timestamp, Timestamp, usize)> = session.query(sql, params![limit]).await?;
+    let late = due.first().map(|(_, due, now, _)| now.since(*due)).unwrap_or_default();
+    let mut bytes = 0;
+    let fitting = due.iter().take_while(|(.., size)| {
+        bytes += size;
+        bytes - size < limits::BATCH_BYTES
+    });
+    let seqs: Vec<_> = fitting.map(|(seq, ..)| *seq).collect();
+    let columns = format!("lane, due, expires, attempts, errors, ran, {CARRIED}");
+    let sql = format!(
+        "insert into postroad.messages ({columns})
+         select {columns} from postroad.timers where seq = any($1) order by due, seq"
+    );
+    session.execute(&sql, params![seqs.clone()]).await?;
+    let count = session.execute("delete from postroad.timers where seq = any($1)", params![seqs]).await?;
+    Ok((count, late))
+}

@@ -1,0 +1,215 @@
+//! Parameters and rows, in a form that no database owns.
+
+use postroad_core::store::{History, Payload, Stored};
+use postroad_core::{Address, Error, Lane, MessageId, NodeId, Result, Timestamp, faults, limits};
+
+/// A null keeps its type, since a prepared statement's types are those of its first use.
+#[derive(Clone, Debug)]
+pub(crate) enum Param<'a> {
+    Int(Option<i64>),
+    Bool(bool),
+    Text(Option<&'a str>),
+    Bytes(Option<&'a [u8]>),
+    Id(Option<MessageId>),
+    Time(Option<Timestamp>),
+    Ints(Vec<i64>),
+    Ids(Vec<MessageId>),
+    Texts(Vec<&'a str>),
+}
+
+macro_rules! params {
+    ($($value:expr),* $(,)?) => { &[$($crate::sql::Param::from($value)),*] };
+}
+pub(crate) use params;
+
+macro_rules! into_param {
+    ($($type:ty => |$value:ident| $param:expr;)*) => {$(
+        impl<'a> From<$type> for Param<'a> {
+            fn from($value: $type) -> Self {
+                $param
+            }
+        }
+    )*};
+}
+
+into_param! {
+    i64 => |value| Self::Int(Some(value));
+    Option<i64> => |value| Self::Int(value);
+    u32 => |value| Self::Int(Some(value.into()));
+    usize => |value| Self::Int(Some(value.try_into().unwrap_or(i64::MAX)));
+    Lane => |value| Self::Int(Some(value.0));
+    Option<Lane> => |value| Self::Int(value.map(|lane| lane.0));
+    NodeId => |value| Self::Int(Some(value.0));
+    bool => |value| Self::Bool(value);
+    &'a str => |value| Self::Text(Some(value));
+    Option<&'a str> => |value| Self::Text(value);
+    Option<&'a [u8]> => |value| Self::Bytes(value);
+    MessageId => |value| Self::Id(Some(value));
+    Timestamp => |value| Self::Time(Some(value));
+    Option<Timestamp> => |value| Self::Time(value);
+    Vec<i64> => |value| Self::Ints(value);
+    &[Lane] => |value| Self::Ints(value.iter().map(|lane| lane.0).collect());
+    &[MessageId] => |value| Self::Ids(value.to_vec());
+    Vec<&'a str> => |value| Self::Texts(value);
+}
+
+/// Picks messages of one lane, by the first four parameters. The range keeps the cost down under any plan.
+pub(crate) const PICKED: &str = "lane = $1 and seq = any($2) and seq between $3 and $4";
+
+/// The parameters of [`PICKED`], followed by `more`.
+pub(crate) fn picked<'a>(lane: Lane, seqs: Vec<i64>, more: &[Param<'a>]) -> Vec<Param<'a>> {
+    let (low, high) = (seqs.iter().min().copied(), seqs.iter().max().copied());
+    [&[lane.into(), seqs.into(), low.into(), high.into()], more].concat()
+}
+
+/// A body goes to the text column, where people can read it, if it is text; otherwise to the binary one.
+pub(crate) fn split_body(body: &[u8]) -> (Option<&str>, Option<&[u8]>) {
+    match std::str::from_utf8(body) {
+        Ok(text) if !body.contains(&0) => (Some(text), None),
+        _ => (None, Some(body)),
+    }
+}
+
+/// Booleans and times are integers here.
+#[derive(Debug)]
+pub(crate) enum Cell {
+    Null,
+    Int(i64),
+    Bytes(Vec<u8>),
+    #[cfg(feature = "postgres")]
+    Id(uuid::Uuid),
+}
+
+/// The cells of a row that have not been read yet.
+#[derive(Debug)]
+pub(crate) struct Row(pub std::vec::IntoIter<Cell>);
+
+impl Row {
+    pub fn get<T: FromRow>(&mut self) -> Result<T> {
+        T::from_row(self)
+    }
+}
+
+pub(crate) trait FromRow: Sized {
+    fn from_row(row: &mut Row) -> Result<Self>;
+}
+
+fn unexpected(wanted: &str) -> Error {
+    faults::STORE_REFUSED.error(format!("a column of Postroad's tables does not hold the expected {wanted}"))
+}
+
+macro_rules! from_cell {
+    ($($type:ty: $cell:pat => $value:expr;)*) => {$(
+        impl FromRow for $type {
+            fn from_row(row: &mut Row) -> Result<Self> {
+                match row.0.next() {
+                    Some($cell) => Ok($value),
+                    _ => Err(unexpected(stringify!($type))),
+                }
+            }
+        }
+    )*};
+}
+
+// Values that someone damaged by hand are clamped, so that one bad row does not fail a whole read.
+from_cell! {
+    i64: Cell::Int(n) => n;
+    u64: Cell::Int(n) => n.max(0) as u64;
+    usize: Cell::Int(n) => n.max(0) as usize;
+    u32: Cell::Int(n) => n.clamp(0, i32::MAX.into()) as u32;
+    bool: Cell::Int(n) => n != 0;
+    Lane: Cell::Int(n) => Lane(n);
+    NodeId: Cell::Int(n) => NodeId(n);
+    Timestamp: Cell::Int(n) => Timestamp::from(n);
+    Vec<u8>: Cell::Bytes(bytes) => bytes;
+    String: Cell::Bytes(bytes) =>
+        String::from_utf8(bytes).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned());
+}
+
+impl FromRow for MessageId {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        match row.0.next() {
+            #[cfg(feature = "postgres")]
+            Some(Cell::Id(uuid)) => Ok(Self::from_uuid(uuid)),
+            Some(Cell::Bytes(text)) => {
+                Ok(Self::from_uuid(uuid::Uuid::try_parse_ascii(&text).unwrap_or_default()))
+            }
+            _ => Err(unexpected("id")),
+        }
+    }
+}
+
+impl<T: FromRow> FromRow for Option<T> {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        if let [Cell::Null, ..] = row.0.as_slice() {
+            row.0.next();
+            return Ok(None);
+        }
+        row.get().map(Some)
+    }
+}
+
+macro_rules! from_cells {
+    ($(($($part:ident)*))*) => {$(
+        impl<$($part: FromRow),*> FromRow for ($($part,)*) {
+            fn from_row(row: &mut Row) -> Result<Self> {
+                Ok(($(row.get::<$part>()?,)*))
+            }
+        }
+    )*};
+}
+from_cells! { (A B) (A B C) (A B C D) (A B C D E) }
+
+impl FromRow for Address {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        Ok(Self { queue: row.get()?, subscription: row.get()?, name: row.get()? })
+    }
+}
+
+impl FromRow for Payload {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        let (attempts, meta, errors) = row.get()?;
+        let (text, bytes): (Option<Vec<u8>>, _) = row.get()?;
+        Ok(Self { meta, history: History { attempts, errors }, body: text.or(bytes).unwrap_or_default() })
+    }
+}
+
+/// The columns of a [`Stored`], from a table called `m`. `state` gives `held`, `ran`, `crashes` and `alone`.
+/// Payloads are left out above the usual size, unless `whole`.
+pub(crate) fn stored_columns(state: &str, whole: bool) -> String {
+    let size = "coalesce(octet_length(m.body), octet_length(m.bytes), 0) \
+                + coalesce(octet_length(m.meta), 0) + coalesce(octet_length(m.errors), 0)";
+    let most = if whole { i32::MAX as usize } else { limits::INLINE_BYTES };
+    let payload =
+        ["meta", "errors", "body", "bytes"].map(|c| format!("case when {size} <= {most} then m.{c} end"));
+    format!(
+        "m.lane, m.seq, m.id, m.queue, m.subscription, m.type, m.key, m.key_lane, m.tenant, m.sent_at, m.due, \
+         m.expires, {state}, {size}, m.attempts, {}",
+        payload.join(", ")
+    )
+}
+
+impl FromRow for Stored {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        let mut stored = Self {
+            lane: row.get()?,
+            seq: row.get()?,
+            id: row.get()?,
+            address: row.get()?,
+            key: row.get()?,
+            key_lane: row.get()?,
+            tenant: row.get()?,
+            sent_at: row.get()?,
+            due: row.get()?,
+            expires: row.get()?,
+            held: row.get()?,
+            ran: row.get()?,
+            crashes: row.get()?,
+            alone: row.get()?,
+            size: row.get()?,
+            payload: Some(row.get()?),
+        };
+        stored.payload.take_if(|payload| stored.size > limits::INLINE_BYTES && payload.size() == 0);
+        Ok(stored)
+    }
+}

@@ -1,0 +1,195 @@
+//! SQLite: one file, one node, and one transaction at a time.
+
+mod connections;
+mod read;
+mod session;
+
+use std::fs::{File, TryLockError};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use postroad_core::store::*;
+use postroad_core::{NodeId, Result, faults, lock};
+use sqlx::sqlite::SqliteConnectOptions;
+
+use self::connections::Connections;
+use self::session::SqliteSession;
+use crate::StoreOptions;
+use crate::sql::*;
+
+static DIALECT: Dialect = Dialect {
+    kind: StoreKind::Sqlite,
+    migrations: &[Migration {
+        version: 1,
+        up: include_str!("../../migrations/sqlite/0001_messages.up.sql"),
+        down: include_str!("../../migrations/sqlite/0001_messages.down.sql"),
+        compatible: false,
+    }],
+    bootstrap: "create table if not exists postroad_migrations (
+    version integer primary key, checksum text not null, compatible integer not null
+) strict",
+    bootstrapped: "select 1 from sqlite_schema where name = 'postroad_migrations'",
+    // Every transaction that writes has the file to itself.
+    lock_migrations: "select 1",
+    lock_timers: "true",
+    last_seq: "coalesce((select seq from sqlite_sequence where name = 'postroad_messages'), 0)",
+    renew: "",
+};
+
+#[derive(Debug)]
+pub(crate) struct Sqlite {
+    connections: Arc<Connections>,
+    /// Locked for as long as this process is the node.
+    node_file: PathBuf,
+    node_lock: Mutex<Option<File>>,
+}
+
+fn connect_options(options: &StoreOptions) -> Result<SqliteConnectOptions> {
+    let (base, parameters) = options.parts();
+    let parsed = SqliteConnectOptions::from_str(base).map_err(|error| options.unusable(error))?;
+    let name = parsed.get_filename().to_string_lossy();
+    if name.is_empty() || name.starts_with("file:") || parameters.iter().any(|(_, value)| value == "memory") {
+        return Err(options
+            .unusable("SQLite needs a file, as in sqlite://app.db; for a store in memory use memory://"));
+    }
+    // `mode=rwc` is what an application's own sqlx pool needs in order to create the file.
+    match parameters.iter().find(|(key, value)| key != "mode" || !value.starts_with("rw")) {
+        Some((key, value)) => Err(options.unusable(format!("remove the parameter {key}={value}"))),
+        None => Ok(parsed),
+    }
+}
+
+pub(crate) fn remove(options: &StoreOptions) -> Result<()> {
+    let path = connect_options(options)?.get_filename().as_os_str().to_owned();
+    for suffix in ["", "-wal", "-shm", "-node"] {
+        let mut file = path.clone();
+        file.push(suffix);
+        if let Err(error) = std::fs::remove_file(&file)
+            && error.kind() != std::io::ErrorKind::NotFound
+        {
+            return Err(faults::STORE_REFUSED.error(format!("could not remove {}: {error}", file.display())));
+        }
+    }
+    Ok(())
+}
+
+impl Sqlite {
+    pub async fn open(options: &StoreOptions) -> Result<Arc<Self>> {
+        let parsed = connect_options(options)?;
+        let path = parsed.get_filename().to_owned();
+        if !options.migrate && !path.exists() {
+            return Err(faults::NOT_FOUND.error(format!(
+                "there is no store at {options}: check the URL, or create it with `postroad migrate`"
+            )));
+        }
+        let connections = Connections::open(parsed, options).await.map_err(|error| {
+            error.fault().error(format!("cannot open {options}: {}", error.message())).because(error)
+        })?;
+        // Every path to the file must lead to the same lock.
+        let mut node_file = path.canonicalize().unwrap_or(path).into_os_string();
+        node_file.push("-node");
+        Ok(Arc::new(Self { connections, node_file: node_file.into(), node_lock: Mutex::default() }))
+    }
+}
+
+#[async_trait]
+impl Driver for Sqlite {
+    fn dialect(&self) -> &'static Dialect {
+        &DIALECT
+    }
+
+    fn translate(&self, sql: &str) -> String {
+        session::translate(sql, 0)
+    }
+
+    fn poll_interval(&self) -> Duration {
+        Duration::from_millis(100)
+    }
+
+    async fn session(&self, access: Access) -> Result<Box<dyn Session>> {
+        Ok(Box::new(SqliteSession::own(&self.connections, access).await?))
+    }
+
+    async fn borrow<'c>(
+        &self,
+        connection: &'c mut AnyConnection,
+        atomic: bool,
+    ) -> Result<Box<dyn Session + 'c>> {
+        let connection = connection.downcast_mut().ok_or_else(|| wrong_database("SQLite"))?;
+        Ok(Box::new(SqliteSession::borrow(&self.connections, connection, atomic).await?))
+    }
+
+    async fn read(&self, read: &Read) -> Result<Page> {
+        read::read(self, read).await
+    }
+
+    fn line(self: Arc<Self>) -> Arc<dyn Driver> {
+        self
+    }
+
+    async fn become_node(&self, _: NodeId) -> Result<()> {
+        if lock(&self.node_lock).is_some() {
+            return Ok(());
+        }
+        let path = self.node_file.display();
+        let refused = |error| faults::STORE_REFUSED.error(format!("could not lock {path}: {error}"));
+        let file = File::options()
+            .create(true)
+            .truncate(false)
+            .write(true)
+            .open(&self.node_file)
+            .map_err(refused)?;
+        // A process that was killed a moment ago may not have let go yet.
+        for _ in 0..20 {
+            match file.try_lock() {
+                Ok(()) => {
+                    *lock(&self.node_lock) = Some(file);
+                    return Ok(());
+                }
+                Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(50)).await,
+                Err(TryLockError::Error(error)) => return Err(refused(error)),
+            }
+        }
+        Err(faults::SECOND_NODE.error(format!("another node holds {path}, and a SQLite store has only one")))
+    }
+
+    async fn disconnect(&self, _: NodeId) -> Result<()> {
+        Ok(())
+    }
+
+    async fn listen(&self, _: NodeId, wake: &(dyn Fn(Wake) + Send + Sync)) -> Result<()> {
+        // Nothing tells us of the commit of a user's transaction, so for a while the node looks more often.
+        loop {
+            self.connections.lent.notified().await;
+            for millis in [1, 2, 4, 8, 16, 32] {
+                tokio::time::sleep(Duration::from_millis(millis)).await;
+                wake(Wake::MESSAGES);
+            }
+        }
+    }
+
+    fn announce(&self, _: Wake) {}
+
+    fn on_commit(&self, _: Arc<dyn Fn(Wake) + Send + Sync>) {}
+
+    async fn shift_clock(&self, micros: i64) -> Result<()> {
+        self.connections.clock_shift.store(micros, Relaxed);
+        Ok(())
+    }
+
+    async fn pinned_by(&self, _: Duration) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    async fn close(&self) {
+        self.connections.close().await;
+        if let Some(file) = lock(&self.node_lock).take() {
+            // A child process that is being started may share the descriptor, so closing is not enough.
+            let _ = file.unlock();
+        }
+    }
+}

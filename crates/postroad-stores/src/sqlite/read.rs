@@ -1,0 +1,85 @@
+//! The read. Transactions commit in the order of their numbers, so news is whatever lies above the last one.
+
+use postroad_core::store::*;
+use postroad_core::{Lane, Result, faults};
+
+use super::{DIALECT, Sqlite};
+use crate::sql::*;
+
+const STATE: &str =
+    "m.key_lane is not null and m.key_lane in (select lane from postroad.holds), m.ran, m.crashes, m.alone";
+
+pub(super) async fn read(sqlite: &Sqlite, read: &Read) -> Result<Page> {
+    let mut page = Page { now: sqlite.connections.now(), ..Page::default() };
+    let mut session = sqlite.session(Access::Read).await?;
+    let sql = format!(
+        "select {}, (select json_group_array(name) from postroad.queues where paused)",
+        DIALECT.last_seq
+    );
+    let (last, paused): (i64, String) = session.one(&sql, &[]).await?;
+    (page.mark, page.paused) = (last.to_string(), serde_json::from_str(&paused).unwrap_or_default());
+    if let Some(since) =
+        read.since.as_deref().and_then(|mark| mark.parse::<i64>().ok()).filter(|since| *since < last)
+    {
+        let sql = "select lane, min(seq) from postroad.messages not indexed where seq > $1 and lane >= 0 group by lane";
+        let news = session.query(sql, params![since]).await?;
+        page.news = news.into_iter().map(|(lane, from)| Cursor { lane, from }).collect();
+    }
+    let lowered = |cursor: &Cursor| {
+        let news = page.news.iter().find(|news| news.lane == cursor.lane);
+        Some(news.map_or(cursor.from, |news| news.from.min(cursor.from))).filter(|from| *from != Cursor::END)
+    };
+
+    let columns = stored_columns(STATE, false);
+    for (cursor, limit) in &read.follow {
+        let Some(from) = lowered(cursor) else { continue };
+        let sql = format!(
+            "select {columns} from postroad.messages m where lane = $1 and seq >= $2 order by seq limit $3"
+        );
+        page.messages.extend(session.query(&sql, params![cursor.lane, from, *limit]).await?);
+    }
+    let open = |claim: &Claim| claim.lanes.iter().filter_map(|c| Some((c.lane, lowered(c)?))).collect();
+    let mut claims: Vec<(Vec<(Lane, i64)>, usize)> = read.claim.iter().map(|c| (open(c), c.limit)).collect();
+    // Claiming waits for the write lock, so it is not tried on an empty lane.
+    for (lanes, _) in &mut claims {
+        for (lane, from) in std::mem::take(lanes) {
+            let sql = "select min(seq) from postroad.messages where lane = $1 and seq >= $2";
+            match session.one(sql, params![lane, from]).await? {
+                Some(first) => lanes.push((lane, first)),
+                None => page.cursors.push(Cursor { lane, from: Cursor::END }),
+            }
+        }
+    }
+    session.finish(None).await?;
+    advance_followed(&mut page, read);
+    if claims.iter().all(|(lanes, _)| lanes.is_empty()) {
+        return Ok(page);
+    }
+
+    let mut session = sqlite.session(Access::Write).await?;
+    if !session.one::<bool>(&format!("select $1 in {MEMBERS}"), params![read.node]).await? {
+        return Err(faults::MEMBERSHIP_LOST.error(format!("node {} is no longer a member", read.node)));
+    }
+    // The reader is the only member, so every row is free or its own.
+    let front = "from postroad.messages m where lane = $1 and seq >= $2 order by seq limit $3";
+    let take = format!(
+        "update postroad.messages set owner = $4, crashes = crashes + (owner is not null)
+         where seq in (select seq {front}) and owner is not $4"
+    );
+    for (lanes, mut left) in claims {
+        for (lane, from) in lanes {
+            if left == 0 {
+                break;
+            }
+            session.execute(&take, params![lane, from, left, read.node]).await?;
+            let claimed: Vec<Stored> =
+                session.query(&format!("select {columns} {front}"), params![lane, from, left]).await?;
+            left -= claimed.len();
+            let from = claimed.last().filter(|_| left == 0).map_or(Cursor::END, |last| last.seq + 1);
+            page.cursors.push(Cursor { lane, from });
+            page.messages.extend(claimed);
+        }
+    }
+    session.finish(None).await?;
+    Ok(page)
+}

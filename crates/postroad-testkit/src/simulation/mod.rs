@@ -1,0 +1,1 @@
+//! A cluster in one thread, replayed exactly from a seed.

@@ -1,0 +1,1 @@
+//! The stores: their contract, and how databases fail.

@@ -1,0 +1,1 @@
+//! What an app can count on: messages, failures, timers, nodes and deploys.

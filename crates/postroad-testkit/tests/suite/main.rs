@@ -1,0 +1,5 @@
+//! Every test that needs a store or a process, in one binary so that it links once.
+
+mod commands;
+mod databases;
+mod engine;

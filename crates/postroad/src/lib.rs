@@ -1,0 +1,31 @@
+//! Durable messaging that commits with your own data, in the database you already run.
+//!
+//! Whatever happens in Postroad is a **step**: a [`Message`] comes in, a handler runs, and its SQL, its sends
+//! and the message's removal commit together or not at all.
+//!
+//! - [`App`] gathers handlers and starts a [`Node`].
+//! - [`Step`] is what a handler works through.
+//! - [`Bus`] sends from anywhere else, by itself or inside your own transaction.
+//! - [`testing::Harness`] runs an app in a test, with time in your hands.
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | `sqlite` (default) | `sqlite://` stores |
+//! | `postgres` | `postgres://` stores, with TLS |
+//! | `commands` | the command line, to embed in your own binary |
+
+pub use postroad_core::store::Sent;
+pub use postroad_core::{BoxError, Error, Fault, MessageId, Metrics, Priority, faults};
+pub use postroad_engine::{
+    App, Bus, Classify, Codec, Connection, Delivery, Failure, Handler, Input, Json, Message, Method,
+    Middleware, Next, Node, OnDeadLetter, Outgoing, PendingReply, Policy, Result, Step, Within,
+};
+pub use postroad_macros::Message;
+pub use postroad_stores::StoreOptions;
+/// The version of sqlx whose connections Postroad takes and gives.
+pub use sqlx;
+
+/// Testing an app with its real handlers, on any store.
+pub mod testing {
+    pub use postroad_engine::testing::{DeadLetter, Harness};
+}

@@ -1,0 +1,130 @@
+//! Runs an event log through two handlers: one that numbers each case's activities in order, and a batch
+//! handler that keeps totals. Its tables have no unique constraint to lean on, so any effect that was lost,
+//! doubled or reordered would show in them.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use clap::Parser;
+use postroad::sqlx::{self, Connection, PgConnection, Postgres, Sqlite, SqliteConnection};
+use postroad::{App, Message, Result, Step, StoreOptions};
+use serde::{Deserialize, Serialize};
+
+/// Handles `activity-recorded` messages on the queue `cases`.
+#[derive(Parser)]
+struct Arguments {
+    /// The store, which also holds this program's own tables
+    #[arg(long, env = "POSTROAD_STORE", hide_env_values = true, default_value = "sqlite://postroad.db")]
+    store: String,
+    /// Exit once nothing that this program handles is ready, running or waiting for a retry
+    #[arg(long)]
+    until_idle: bool,
+}
+
+#[derive(Serialize, Deserialize, Message)]
+#[message(name = "activity-recorded", key = case)]
+struct ActivityRecorded {
+    id: String,
+    case: String,
+    activity: String,
+    at: String,
+}
+
+#[derive(Serialize, Deserialize, Message)]
+#[message(name = "activity-logged")]
+struct ActivityLogged {
+    case: String,
+    activity: String,
+}
+
+const TABLES: &str = "
+    create table if not exists case_activity (
+        case_id text not null, position bigint not null, event_id text not null, activity text not null
+    );
+    create index if not exists case_activity_by_case on case_activity (case_id);
+    create table if not exists activity_totals (activity text primary key, total bigint not null);";
+
+/// Runs a statement in the step's transaction, on whichever database the store is.
+macro_rules! execute {
+    ($step:ident, $sql:expr, $($value:expr),*) => {
+        if $step.uses::<Postgres>() {
+            sqlx::query($sql)$(.bind($value))*.execute($step.tx::<Postgres>().await?).await?;
+        } else {
+            sqlx::query($sql)$(.bind($value))*.execute($step.tx::<Sqlite>().await?).await?;
+        }
+    };
+}
+
+async fn record(event: ActivityRecorded, step: &mut Step) -> Result {
+    // Counting is safe with no lock, since the steps of one case run one at a time.
+    let sql =
+        "insert into case_activity select $1, count(*) + 1, $2, $3 from case_activity where case_id = $1";
+    execute!(step, sql, &event.case, &event.id, &event.activity);
+    step.publish(ActivityLogged { case: event.case, activity: event.activity });
+    Ok(())
+}
+
+async fn total(events: Vec<ActivityLogged>, step: &mut Step) -> Result {
+    // In the order of their names, so that two batches never wait for each other's rows.
+    let mut counts = BTreeMap::<String, i64>::new();
+    for event in events {
+        *counts.entry(event.activity).or_default() += 1;
+    }
+    let sql = "insert into activity_totals values ($1, $2)
+               on conflict (activity) do update set total = activity_totals.total + excluded.total";
+    for (activity, count) in &counts {
+        execute!(step, sql, activity, count);
+    }
+    Ok(())
+}
+
+async fn create_tables(url: &str) -> Result {
+    if url.starts_with("sqlite:") {
+        let options = url.parse::<sqlx::sqlite::SqliteConnectOptions>()?.create_if_missing(true);
+        let options = options.busy_timeout(std::time::Duration::from_secs(60));
+        sqlx::raw_sql(TABLES).execute(&mut SqliteConnection::connect_with(&options).await?).await?;
+    } else if url.starts_with("postgres") {
+        let options = url.parse::<sqlx::postgres::PgConnectOptions>()?.extra_float_digits(None);
+        // One process at a time; and not at all if they exist, since that would wait for running steps.
+        let sql = format!(
+            "do $$ begin perform pg_advisory_xact_lock(hashtext('cases'));
+             if to_regclass('activity_totals') is null then {TABLES} end if; end $$"
+        );
+        sqlx::raw_sql(sqlx::AssertSqlSafe(sql))
+            .execute(&mut PgConnection::connect_with(&options).await?)
+            .await?;
+    } else {
+        return Err(format!(
+            "{} has no place for tables: use sqlite:// or postgres://",
+            StoreOptions::new(url)
+        )
+        .into());
+    }
+    Ok(())
+}
+
+async fn run(arguments: Arguments) -> Result {
+    create_tables(&arguments.store).await?;
+    let app = App::new("cases").handle(record).subscribe("totals", total).concurrency("cases/totals", 1);
+    let node = app.start(&arguments.store).await?;
+    if arguments.until_idle {
+        node.until_idle().await?;
+        return Ok(node.shutdown().await?);
+    }
+    Ok(node.run().await?)
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(tracing_subscriber::filter::LevelFilter::WARN)
+        .init();
+    match run(Arguments::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            eprintln!("error: {failure}");
+            ExitCode::FAILURE
+        }
+    }
+}
