@@ -1,1 +1,118 @@
-//! A cluster in one thread, replayed exactly from a seed.
+//! Three real nodes on the memory store, in one thread and on virtual time, replayed exactly from a seed.
+//!
+//! While a workload is sent, nodes crash, restart, pause and lose calls or their answers. Then the faults
+//! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3.
+
+mod ledger;
+mod link;
+mod workload;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use postroad::Node;
+use postroad_core::store::{Filter, Inspection, Shelf};
+use postroad_core::{Entropy, Timestamp};
+use postroad_stores::memory::Memory;
+use tokio::time::{sleep, timeout};
+
+use self::ledger::Ledger;
+use self::link::Link;
+
+const NODES: usize = 3;
+const DISTURBANCES: usize = 12;
+
+/// What a run did. Two runs of one seed give equal reports.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Report {
+    /// Every commit, in order, with its virtual time.
+    pub trace: Vec<String>,
+    pub crashes: usize,
+    pub pauses: usize,
+    /// What broke a guarantee. Empty in a good run.
+    pub violations: Vec<String>,
+}
+
+pub fn run(seed: u64) -> Report {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.expect("a runtime").block_on(simulate(seed))
+}
+
+struct World {
+    store: Memory,
+    entropy: Entropy,
+    ledger: Arc<Ledger>,
+}
+
+impl World {
+    fn below(&self, bound: u64) -> u64 {
+        self.entropy.bits() % bound
+    }
+
+    /// An old build lacks one of the handlers.
+    async fn start(&self, old_build: bool) -> (Node, Arc<Link>) {
+        let link = Arc::new(Link::new(&self.entropy));
+        let app = workload::app(&self.ledger, &link, old_build);
+        let node = app.start_on(Arc::new(self.store.through(link.clone())), self.entropy.clone()).await;
+        link.set_lossy(true);
+        (node.expect("a node starts on a sound link"), link)
+    }
+}
+
+async fn simulate(seed: u64) -> Report {
+    let store = Memory::new(usize::MAX, Timestamp::from(1_800_000_000_000_000));
+    let world = Arc::new(World { store, entropy: Entropy::seeded(seed), ledger: Arc::new(Ledger::new()) });
+    let mut nodes = Vec::new();
+    for index in 0..NODES {
+        nodes.push(world.start(index == 0).await);
+    }
+    let senders: Vec<_> = (0..2).map(|sender| tokio::spawn(workload::send(world.clone(), sender))).collect();
+
+    let (mut crashes, mut pauses) = (0, 0);
+    for _ in 0..DISTURBANCES {
+        sleep(Duration::from_millis(world.below(4_000))).await;
+        let index = world.below(NODES as u64) as usize;
+        match world.below(6) {
+            // Up to twice the time after which it is evicted.
+            0 | 1 => {
+                nodes[index].1.pause(Duration::from_millis(world.below(20_000)));
+                pauses += 1;
+            }
+            2 => drop(world.store.replay(&Filter::default(), 3).await),
+            kind => {
+                let (node, link) = std::mem::replace(&mut nodes[index], world.start(index == 0).await);
+                if kind == 3 {
+                    tokio::spawn(node.shutdown());
+                } else {
+                    link.cut();
+                    node.crash().await;
+                    crashes += 1;
+                }
+            }
+        }
+    }
+
+    nodes.iter().for_each(|(_, link)| link.set_lossy(false));
+    let settled = timeout(Duration::from_secs(3_600), async {
+        for sender in senders {
+            sender.await.expect("a sender ends");
+        }
+        loop {
+            sleep(Duration::from_secs(5)).await;
+            // A dead letter that holds its key is replayed, as an operator would, and then succeeds.
+            let _ = world.store.replay(&Filter::default(), usize::MAX).await;
+            let depths = world.store.depths().await.expect("depths");
+            if depths.iter().all(|depth| depth.ready + depth.claimed + depth.scheduled + depth.dead == 0) {
+                break;
+            }
+        }
+    });
+    let mut violations = Vec::new();
+    if settled.await.is_err() {
+        let left = world.store.list(Shelf::Queued, &Filter::default(), 0, 3).await;
+        violations.push(format!("G1: work is stranded an hour after the last fault: {left:?}"));
+    }
+    let removals = world.store.removals(&Filter::default(), usize::MAX).await.expect("removals");
+    violations.extend(world.ledger.check(&removals));
+    Report { trace: world.ledger.trace(), crashes, pauses, violations }
+}

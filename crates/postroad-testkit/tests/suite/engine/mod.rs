@@ -1,1 +1,3 @@
 //! What an app can count on: messages, failures, timers, nodes and deploys.
+
+mod simulation;
