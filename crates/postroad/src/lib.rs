@@ -29,3 +29,9 @@ pub use sqlx;
 pub mod testing {
     pub use postroad_engine::testing::{DeadLetter, Harness};
 }
+
+/// The command line, to embed in your own binary.
+#[cfg(feature = "commands")]
+pub mod commands {
+    pub use postroad_ops::{Cli, Command};
+}

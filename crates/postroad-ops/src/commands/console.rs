@@ -1,0 +1,149 @@
+//! How a command talks to its user, and how it ends.
+//!
+//! Data goes to standard output and all else to standard error. No write panics, and [`say`] and [`Table`]
+//! escape what they are given.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use postroad_core::store::StoreKind;
+use postroad_core::{Error, faults};
+use postroad_stores::StoreOptions;
+use serde::Serialize;
+
+use super::text::escaped;
+
+pub(crate) type Result<T = (), E = Stop> = std::result::Result<T, E>;
+
+/// Why a command ends early.
+#[derive(Debug)]
+pub(crate) enum Stop {
+    Fault(Error),
+    Failed(String),
+    Usage(String),
+    /// The reader of the output has all that it wants.
+    PipeClosed,
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Fault(error)
+    }
+}
+
+pub(super) fn exit_status(result: Result) -> ExitCode {
+    let (message, status) = match result {
+        Ok(()) | Err(Stop::PipeClosed) => return ExitCode::SUCCESS,
+        Err(Stop::Fault(error)) => (error.to_string(), 1),
+        Err(Stop::Failed(message)) => (message, 1),
+        Err(Stop::Usage(message)) => (message, 2),
+    };
+    say(format!("error: {message}"));
+    ExitCode::from(status)
+}
+
+/// What the user chose for every command.
+pub(crate) struct Console {
+    pub(crate) store: StoreOptions,
+    pub(crate) json: bool,
+}
+
+impl Console {
+    /// The store, unless it would be gone with this process.
+    pub(crate) fn lasting_store(&self) -> Result<StoreOptions> {
+        if self.store.kind()? == StoreKind::Memory {
+            let message = "a memory store lives only inside its own process: use sqlite:// or postgres://";
+            return Err(faults::BAD_STORE_URL.error(message).into());
+        }
+        Ok(self.store.clone())
+    }
+
+    /// Tells what was done, and to which store.
+    pub(crate) fn done(&self, sentence: impl Display, mut data: serde_json::Value) -> Result {
+        say(format!("{sentence} in {}", self.store));
+        if let Some(fields) = data.as_object_mut() {
+            fields.insert("store".into(), self.store.to_string().into());
+        }
+        if self.json { print_json(&data) } else { Ok(()) }
+    }
+
+    /// Asks whether to do `action`, unless the answer came as `--yes`.
+    pub(crate) async fn confirm(&self, action: impl Display, yes: bool) -> Result {
+        if yes {
+            return Ok(());
+        }
+        let action = format!("{action} in {}", self.store);
+        if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
+            return Err(Stop::Usage(format!("there is no terminal to ask on: pass --yes to {action}")));
+        }
+        let _ = write!(io::stderr(), "Really {}? [y/N] ", escaped(&action));
+        match tokio::task::spawn_blocking(|| io::stdin().lines().next()).await {
+            Ok(Some(Ok(answer))) if matches!(&*answer.trim().to_lowercase(), "y" | "yes") => Ok(()),
+            _ => Err(Stop::Failed("not confirmed, so nothing was changed".into())),
+        }
+    }
+}
+
+/// One line to standard error.
+pub(crate) fn say(message: impl Display) {
+    // There is nowhere left to report that this failed.
+    let _ = writeln!(io::stderr(), "{}", escaped(&message.to_string()));
+}
+
+/// To standard output, as it is.
+pub(crate) fn print(data: impl Display) -> Result {
+    writeln!(io::stdout(), "{data}").map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => Stop::PipeClosed,
+        _ => Stop::Failed(format!("cannot write the output: {error}")),
+    })
+}
+
+pub(crate) fn print_json(data: &impl Serialize) -> Result {
+    print(serde_json::to_string(data).map_err(|error| Stop::Failed(format!("cannot write JSON: {error}")))?)
+}
+
+/// A bar on standard error that is drawn only on a terminal, and cleared when it is dropped.
+pub(crate) fn progress(length: Option<u64>) -> ProgressBar {
+    let (bar, template) = match length {
+        Some(length) => (ProgressBar::new(length), "{wide_bar} {percent}% {msg}, {eta} left"),
+        None => (ProgressBar::no_length(), "{spinner} {msg}"),
+    };
+    bar.with_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+/// A list: aligned columns for people, or with `--json` one object a line, printed as they come.
+pub(crate) struct Table {
+    json: bool,
+    columns: comfy_table::Table,
+}
+
+impl Table {
+    pub(crate) fn new(json: bool, header: &[&str]) -> Self {
+        let mut columns = comfy_table::Table::new();
+        columns.load_preset(comfy_table::presets::NOTHING).set_header(header);
+        columns.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        Self { json, columns }
+    }
+
+    pub(crate) fn row(&mut self, data: &impl Serialize, cells: &[&(dyn Display + Sync)]) -> Result {
+        if self.json {
+            return print_json(data);
+        }
+        self.columns.add_row(cells.iter().map(|cell| escaped(&cell.to_string())));
+        Ok(())
+    }
+
+    /// Prints the columns, or says that there are no `things`.
+    pub(crate) fn finish(self, things: &str) -> Result {
+        if self.json {
+            Ok(())
+        } else if self.columns.is_empty() {
+            say(format!("no {things}"));
+            Ok(())
+        } else {
+            print(self.columns.trim_fmt())
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! `postroad explain`.
+
+use postroad_core::{Fault, faults};
+use serde::Serialize;
+
+use super::console::{Console, Result, Table, print, print_json};
+
+#[derive(Debug, clap::Args)]
+#[group(required = true, multiple = false)]
+pub(super) struct Explain {
+    /// As errors and logs give them: 14001, or store-unavailable
+    #[arg(value_name = "ID|NAME")]
+    fault: Option<String>,
+    /// List every fault
+    #[arg(long)]
+    all: bool,
+}
+
+impl Explain {
+    pub(super) fn run(self, console: &Console) -> Result {
+        let Some(asked) = self.fault else {
+            let mut table = Table::new(console.json, &["ID", "NAME", "SEVERITY", "OUTCOME", "MEANING"]);
+            for f in faults::ALL {
+                table.row(f, &[&f.id(), &f.name(), &word(f.severity()), &word(f.outcome()), &f.meaning()])?;
+            }
+            return table.finish("faults");
+        };
+        let fault = Fault::find(&asked.trim().to_lowercase().replace('_', "-")).ok_or_else(|| {
+            faults::NOT_FOUND
+                .error(format!("there is no fault {asked:?}: `postroad explain --all` lists them"))
+        })?;
+        if console.json {
+            return print_json(fault);
+        }
+        print(format!("{} {}\n\n{}\n", fault.id(), fault.name(), fault.meaning()))?;
+        [
+            ("what to do", fault.action()),
+            ("subsystem", fault.subsystem()),
+            ("severity", &word(fault.severity())),
+            ("outcome", &word(fault.outcome())),
+            ("metric", fault.metric()),
+        ]
+        .iter()
+        .try_for_each(|(label, value)| print(format!("{label:12}{value}")))
+    }
+}
+
+/// A variant's name, as it is in JSON.
+fn word(variant: impl Serialize) -> String {
+    serde_json::to_string(&variant).unwrap_or_default().replace('"', "")
+}

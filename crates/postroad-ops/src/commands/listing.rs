@@ -1,0 +1,179 @@
+//! Stored messages as the commands show them, read a page at a time.
+
+use std::collections::BTreeMap;
+
+use postroad_core::store::{Entry, Filter, Payload, Shelf, Store};
+use postroad_core::{Fault, MessageId, Meta, Timestamp};
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::console::Result;
+use super::text::time;
+
+const PAGE: usize = 500;
+
+#[derive(Serialize)]
+pub(super) struct Listed {
+    pub(super) id: MessageId,
+    pub(super) given_id: Option<String>,
+    #[serde(rename = "type")]
+    pub(super) name: String,
+    pub(super) queue: String,
+    pub(super) subscription: Option<String>,
+    pub(super) key: Option<String>,
+    pub(super) tenant: Option<String>,
+    pub(super) state: &'static str,
+    pub(super) holds_key: bool,
+    pub(super) sent_at: String,
+    /// For a dead letter, when it died.
+    #[serde(skip)]
+    pub(super) due: String,
+    #[serde(flatten)]
+    named_due: BTreeMap<&'static str, String>,
+    pub(super) expires_at: Option<String>,
+    pub(super) conversation: Option<MessageId>,
+    pub(super) causation: Option<MessageId>,
+    pub(super) headers: BTreeMap<String, String>,
+    /// The stored text of the headers and ids, where this build cannot read it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) unreadable_meta: Option<String>,
+    pub(super) attempts: u32,
+    pub(super) errors: Vec<AttemptError>,
+    pub(super) content_type: String,
+    #[serde(flatten)]
+    pub(super) body: Body,
+}
+
+#[derive(Serialize)]
+pub(super) struct AttemptError {
+    pub(super) attempt: u32,
+    pub(super) at: String,
+    pub(super) fault: u32,
+    /// Absent for a fault of a newer build.
+    pub(super) fault_name: Option<&'static str>,
+    pub(super) error: String,
+}
+
+/// Each form has a field of its own, so that text is never taken for a JSON string.
+#[derive(Serialize)]
+pub(super) enum Body {
+    #[serde(rename = "body")]
+    Json(Box<RawValue>),
+    #[serde(rename = "body_text")]
+    Text(String),
+    #[serde(rename = "body_hex")]
+    Hex(String),
+}
+
+impl Body {
+    fn new(bytes: Vec<u8>, content_type: &str) -> Self {
+        let text = match String::from_utf8(bytes) {
+            Ok(text) => text,
+            Err(binary) => {
+                return Self::Hex(binary.as_bytes().iter().map(|byte| format!("{byte:02x}")).collect());
+            }
+        };
+        // In valid JSON a line break can only be white space, so it is checked before they are replaced.
+        if content_type == Meta::JSON
+            && serde_json::from_str::<&RawValue>(&text).is_ok()
+            && let Ok(json) = RawValue::from_string(text.replace(['\n', '\r'], " "))
+        {
+            return Self::Json(json);
+        }
+        Self::Text(text)
+    }
+
+    pub(super) fn text(&self) -> &str {
+        match self {
+            Self::Json(json) => json.get(),
+            Self::Text(text) | Self::Hex(text) => text,
+        }
+    }
+}
+
+impl Listed {
+    fn new(shelf: Shelf, Entry { message, claimed, .. }: Entry, now: Timestamp) -> Self {
+        let Payload { meta: stored_meta, history, body } = message.payload.unwrap_or_default();
+        let (meta, unreadable_meta) = match Meta::decode(stored_meta.as_deref()) {
+            Ok(meta) => (meta, None),
+            Err(_) => (Meta::default(), stored_meta),
+        };
+        let errors = history.errors().into_iter().map(|failed| AttemptError {
+            attempt: failed.attempt,
+            at: time(failed.at),
+            fault: failed.fault,
+            fault_name: Fault::find(&failed.fault.to_string()).map(Fault::name),
+            error: failed.error,
+        });
+        let dead = shelf == Shelf::Dead;
+        Self {
+            id: message.id,
+            name: message.address.name,
+            queue: message.address.queue,
+            subscription: message.address.subscription,
+            key: message.key,
+            tenant: message.tenant,
+            state: match shelf {
+                Shelf::Dead => "dead",
+                Shelf::Queued if claimed => "claimed",
+                Shelf::Queued if message.due <= now || !message.held => "ready",
+                _ => "scheduled",
+            },
+            holds_key: dead && message.held,
+            sent_at: time(message.sent_at),
+            due: time(message.due),
+            named_due: [(if dead { "dead_at" } else { "due_at" }, time(message.due))].into(),
+            expires_at: message.expires.map(time),
+            attempts: history.attempts,
+            errors: errors.collect(),
+            body: Body::new(body, meta.content_type()),
+            content_type: meta.content_type().into(),
+            given_id: meta.given_id,
+            conversation: meta.conversation,
+            causation: meta.causation,
+            headers: meta.headers,
+            unreadable_meta,
+        }
+    }
+}
+
+/// The messages of a shelf, oldest first. It holds one page, and at most one large message.
+pub(super) struct Listing<'a> {
+    store: &'a dyn Store,
+    shelf: Shelf,
+    filter: &'a Filter,
+    now: Timestamp,
+    after: i64,
+    page: std::vec::IntoIter<Entry>,
+    last_page: bool,
+}
+
+impl<'a> Listing<'a> {
+    pub(super) async fn new(store: &'a dyn Store, shelf: Shelf, filter: &'a Filter) -> Result<Self> {
+        let now = store.now().await?;
+        Ok(Self { store, shelf, filter, now, after: 0, page: Vec::new().into_iter(), last_page: false })
+    }
+
+    pub(super) async fn next(&mut self) -> Result<Option<Listed>> {
+        loop {
+            if self.page.len() == 0 && !self.last_page {
+                self.page = self.store.list(self.shelf, self.filter, self.after, PAGE).await?.into_iter();
+                self.last_page = self.page.len() < PAGE;
+            }
+            let Some(entry) = self.page.next() else { return Ok(None) };
+            self.after = entry.position;
+            if let Some(entry) = self.with_payload(entry).await? {
+                return Ok(Some(Listed::new(self.shelf, entry, self.now)));
+            }
+        }
+    }
+
+    /// `None` if it has left the shelf since its page was read.
+    async fn with_payload(&self, entry: Entry) -> Result<Option<Entry>> {
+        if entry.message.payload.is_some() {
+            return Ok(Some(entry));
+        }
+        let it = Filter { id: Some(entry.message.id), through: Some(entry.position), ..Filter::default() };
+        Ok(self.store.list(self.shelf, &it, entry.position - 1, 1).await?.pop())
+    }
+}

@@ -1,0 +1,213 @@
+//! The command line: its arguments, and which file runs each command.
+//!
+//! Only `send` and `migrate` create or migrate a store. All output goes through [`Console`].
+
+mod bulk;
+mod console;
+mod dlq;
+mod explain;
+mod listing;
+mod migrate;
+mod peek;
+mod queues;
+mod removals;
+mod selection;
+mod send;
+mod status;
+mod subscriptions;
+mod text;
+
+use std::process::ExitCode;
+
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use postroad_core::Monitor;
+use postroad_core::store::Store;
+use postroad_stores::StoreOptions;
+
+use self::console::{Console, Result};
+
+/// The whole `postroad` command line. It can also be one subcommand of your own.
+#[derive(Debug, Parser)]
+#[command(name = "postroad", version, about = "Send to, inspect and repair a Postroad store", long_about = None)]
+pub struct Cli {
+    /// sqlite://PATH or postgres://USER@HOST/DATABASE
+    #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
+    #[arg(env = "POSTROAD_STORE", hide_env_values = true, default_value = "sqlite://postroad.db")]
+    store: StoreOptions,
+    /// Print data as JSON; lists print one object a line
+    #[arg(long, global = true, help_heading = "Global options")]
+    json: bool,
+    #[command(subcommand)]
+    command: Standalone,
+}
+
+#[derive(Debug, Subcommand)]
+enum Standalone {
+    #[command(flatten)]
+    Command(Command),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Cli {
+    /// Parses the process's arguments and runs them.
+    pub async fn main() -> ExitCode {
+        let error = match Self::try_parse() {
+            Ok(cli) => return cli.run().await,
+            Err(error) if !error.use_stderr() => error.exit(),
+            Err(error) => error.to_string(),
+        };
+        // clap repeats the argument that it does not understand, which may be a misplaced URL.
+        let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
+        let error = arguments.fold(error, |error, argument| {
+            let flag = argument.split_once('=').filter(|_| argument.starts_with("--"));
+            let value = flag.map_or(&*argument, |(_, value)| value);
+            error.replace(value, &StoreOptions::new(value).to_string())
+        });
+        error.lines().for_each(console::say);
+        ExitCode::from(2)
+    }
+
+    /// Runs the command, as [`Command::run`] does.
+    pub async fn run(self) -> ExitCode {
+        match self.command {
+            Standalone::Command(command) => command.run(self.store, self.json).await,
+            Standalone::Completions { shell } => {
+                // Through a buffer, since the generator panics if a write fails.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "postroad", &mut script);
+                console::exit_status(console::print(String::from_utf8_lossy(&script).trim_end()))
+            }
+        }
+    }
+}
+
+/// Postroad's subcommands, to flatten in among your own.
+///
+/// ```no_run
+/// # mod postroad { pub use postroad_ops as commands; }
+/// #[derive(clap::Parser)]
+/// enum Shop {
+///     Serve,
+///     #[command(flatten)]
+///     Postroad(postroad::commands::Command),
+/// }
+///
+/// async fn run(shop: Shop) -> std::process::ExitCode {
+///     match shop {
+///         Shop::Serve => std::process::ExitCode::SUCCESS,
+///         Shop::Postroad(command) => command.run("sqlite://shop.db", false).await,
+///     }
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Command(Box<Action>);
+
+#[derive(Debug, Subcommand)]
+enum Action {
+    /// Send each record of a CSV, JSON Lines or JSON file as a message: all of them, or none
+    Send(Box<send::SendFile>),
+    #[command(flatten)]
+    Operate(Operation),
+    /// Create the store, or bring its schema up to date
+    Migrate(migrate::Migrate),
+    /// Say what a fault means and what to do about it
+    Explain(explain::Explain),
+}
+
+// Those that need a store that exists and is up to date.
+#[derive(Debug, Subcommand)]
+enum Operation {
+    /// Count the messages of every queue
+    Status,
+    /// Show waiting messages, and leave them where they are
+    Peek(peek::Peek),
+    /// List, show, replay or purge dead letters
+    #[command(subcommand)]
+    Dlq(dlq::Dlq),
+    /// Pause, resume or purge a queue
+    #[command(subcommand)]
+    Queues(queues::Queues),
+    /// List or retire subscriptions
+    #[command(subcommand)]
+    Subscriptions(subscriptions::Subscriptions),
+    /// List the messages that were cancelled, expired or purged, newest first
+    Removals(removals::Removals),
+}
+
+impl Command {
+    /// Runs it on `store`, with data on standard output, as JSON if `json`, and all else on standard error.
+    ///
+    /// The status is 0 if it is done, 1 if it failed, and 2 for wrong usage.
+    pub async fn run(self, store: impl Into<StoreOptions>, json: bool) -> ExitCode {
+        let console = &Console { store: store.into(), json };
+        console::exit_status(match *self.0 {
+            Action::Send(send) => send.run(console).await,
+            Action::Operate(operation) => operation.open_and_run(console).await,
+            Action::Migrate(migrate) => migrate.run(console).await,
+            Action::Explain(explain) => explain.run(console),
+        })
+    }
+}
+
+impl Operation {
+    async fn open_and_run(self, console: &Console) -> Result {
+        let options = console.lasting_store()?.migrate(false);
+        let store = postroad_stores::open(&options, &Monitor::default()).await?;
+        let result = self.run(console, &*store).await;
+        store.close().await;
+        result
+    }
+
+    async fn run(self, console: &Console, store: &dyn Store) -> Result {
+        match self {
+            Self::Status => status::run(console, store).await,
+            Self::Peek(peek) => peek.run(console, store).await,
+            Self::Dlq(dlq) => dlq.run(console, store).await,
+            Self::Queues(queues) => queues.run(console, store).await,
+            Self::Subscriptions(subscriptions) => subscriptions.run(console, store).await,
+            Self::Removals(removals) => removals.run(console, store).await,
+        }
+    }
+}
+
+// By hand, since deriving these would make the variants and all their arguments public.
+impl FromArgMatches for Command {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        FromArgMatches::from_arg_matches(matches).map(Self)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.update_from_arg_matches(matches)
+    }
+}
+
+impl Subcommand for Command {
+    fn augment_subcommands(command: clap::Command) -> clap::Command {
+        Action::augment_subcommands(command)
+    }
+
+    fn augment_subcommands_for_update(command: clap::Command) -> clap::Command {
+        Action::augment_subcommands_for_update(command)
+    }
+
+    fn has_subcommand(name: &str) -> bool {
+        Action::has_subcommand(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arguments_do_not_contradict_each_other() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn a_command_can_be_spawned() {
+        fn spawnable(_: impl Future + Send + 'static) {}
+        spawnable(Cli::parse_from(["postroad", "status"]).run());
+    }
+}

@@ -1,0 +1,50 @@
+//! `postroad peek`.
+
+use postroad_core::store::{Shelf, Store};
+
+use super::console::{Console, Result, Table, say};
+use super::listing::Listing;
+use super::selection::{Selection, check_queue};
+use super::text::shortened;
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Peek {
+    /// The same as --queue
+    #[arg(value_name = "QUEUE", conflicts_with = "queue")]
+    name: Option<String>,
+    #[command(flatten)]
+    selection: Selection,
+    /// Show timers instead: delayed messages, and those with no key that wait for a retry
+    #[arg(long)]
+    scheduled: bool,
+    /// Show at most this many
+    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 20)]
+    limit: usize,
+}
+
+impl Peek {
+    pub(super) async fn run(mut self, console: &Console, store: &dyn Store) -> Result {
+        self.selection.queue = self.selection.queue.or(self.name);
+        let filter = self.selection.filter(store).await?;
+        let shelf = if self.scheduled { Shelf::Timers } else { Shelf::Queued };
+        let mut listing = Listing::new(store, shelf, &filter).await?;
+        let mut table = Table::new(console.json, &["ID", "QUEUE", "TYPE", "KEY", "STATE", "DUE", "BODY"]);
+        let mut found = 0;
+        while let Some(m) = listing.next().await? {
+            found += 1;
+            if found > self.limit {
+                break;
+            }
+            let (key, body) = (shortened(m.key.as_deref().unwrap_or("-")), shortened(m.body.text()));
+            table.row(&m, &[&m.id, &m.queue, &m.name, &key, &m.state, &m.due, &body])?;
+        }
+        if found == 0 {
+            check_queue(store, filter.queue.as_deref()).await?;
+        }
+        table.finish("messages")?;
+        if found > self.limit {
+            say("there are more: raise --limit to see them");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! How times, durations, counts and users' text are written and read.
+
+use std::time::Duration;
+
+use jiff::{Span, SpanRelativeTo};
+use postroad_core::Timestamp;
+
+/// One line that cannot move a terminal's cursor, or turn the text around it.
+pub(super) fn escaped(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// As much as fits in a column.
+pub(super) fn shortened(text: &str) -> String {
+    text.char_indices().nth(72).map_or_else(|| text.into(), |(end, _)| format!("{}…", &text[..end]))
+}
+
+pub(super) fn counted(count: u64, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
+/// RFC 3339, in UTC.
+pub(super) fn time(time: Timestamp) -> String {
+    format!("{:.3}", jiff::Timestamp::from_microsecond(time.micros()).unwrap_or(jiff::Timestamp::MAX))
+}
+
+/// In its two largest units.
+pub(super) fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        s @ ..60 => format!("{s}s"),
+        s @ ..3600 => format!("{}m{}s", s / 60, s % 60),
+        s @ ..86_400 => format!("{}h{}m", s / 3600, s % 3600 / 60),
+        s => format!("{}d{}h", s / 86_400, s % 86_400 / 3600),
+    }
+}
+
+pub(super) fn parse_duration(text: &str) -> Result<Duration, String> {
+    let signed = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    signed
+        .and_then(Duration::try_from)
+        .map_err(|_| "expected a duration such as 500ms, 40s, 1h30m or 7d".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duration_reads_back_as_it_is_written() {
+        for text in ["0s", "40s", "1m30s", "2h5m", "7d0h"] {
+            assert_eq!(parse_duration(text).map(duration).as_deref(), Ok(text));
+        }
+        for text in ["", "40", "-5s", "1 month", "99999999999999999999d"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn every_time_that_a_store_holds_can_be_written() {
+        assert_eq!(time(Timestamp::from(1500)), "1970-01-01T00:00:00.001Z");
+        assert_eq!(time(Timestamp::MAX), "9999-01-01T00:00:00.000Z");
+    }
+}
