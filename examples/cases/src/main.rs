@@ -4,10 +4,11 @@
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 use postroad::sqlx::{self, Connection, PgConnection, Postgres, Sqlite, SqliteConnection};
-use postroad::{App, Message, Result, Step, StoreOptions};
+use postroad::{App, Bus, Message, Result, Step, StoreOptions};
 use serde::{Deserialize, Serialize};
 
 /// Handles `activity-recorded` messages on the queue `cases`.
@@ -19,6 +20,9 @@ struct Arguments {
     /// Exit once nothing that this program handles is ready, running or waiting for a retry
     #[arg(long)]
     until_idle: bool,
+    /// Milliseconds between heartbeats; other nodes take over this one's work after five missed ones
+    #[arg(long, value_name = "MS", default_value_t = 2000)]
+    heartbeat_ms: u32,
 }
 
 #[derive(Serialize, Deserialize, Message)]
@@ -79,12 +83,17 @@ async fn total(events: Vec<ActivityLogged>, step: &mut Step) -> Result {
 }
 
 async fn create_tables(url: &str) -> Result {
+    // Postroad tries the URL first: its errors hide passwords, whereas sqlx logs any parameter that it does not know.
+    Bus::connect(url).await?.close().await;
+    let (base, parameters) = url.split_once('?').unwrap_or((url, ""));
+    let for_sqlx = |parameter: &&str| !matches!(parameter.split('=').next(), Some("schema" | "pooler"));
+    let plain = format!("{base}?{}", Vec::from_iter(parameters.split('&').filter(for_sqlx)).join("&"));
     if url.starts_with("sqlite:") {
-        let options = url.parse::<sqlx::sqlite::SqliteConnectOptions>()?.create_if_missing(true);
-        let options = options.busy_timeout(std::time::Duration::from_secs(60));
+        let options = plain.parse::<sqlx::sqlite::SqliteConnectOptions>()?.create_if_missing(true);
+        let options = options.busy_timeout(Duration::from_secs(60));
         sqlx::raw_sql(TABLES).execute(&mut SqliteConnection::connect_with(&options).await?).await?;
     } else if url.starts_with("postgres") {
-        let options = url.parse::<sqlx::postgres::PgConnectOptions>()?.extra_float_digits(None);
+        let options = plain.parse::<sqlx::postgres::PgConnectOptions>()?.extra_float_digits(None);
         // One process at a time; and not at all if they exist, since that would wait for running steps.
         let sql = format!(
             "do $$ begin perform pg_advisory_xact_lock(hashtext('cases'));
@@ -103,15 +112,36 @@ async fn create_tables(url: &str) -> Result {
     Ok(())
 }
 
+/// Completes on Ctrl-C or SIGTERM. It listens from the call on, so that one during the start is not fatal.
+#[cfg(unix)]
+fn stop_signal() -> std::io::Result<impl Future> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn stop_signal() -> std::io::Result<impl Future> {
+    Ok(tokio::signal::ctrl_c())
+}
+
 async fn run(arguments: Arguments) -> Result {
     create_tables(&arguments.store).await?;
+    let stop = stop_signal()?;
+    let beat = Duration::from_millis(arguments.heartbeat_ms.into());
     let app = App::new("cases").handle(record).subscribe("totals", total).concurrency("cases/totals", 1);
-    let node = app.start(&arguments.store).await?;
-    if arguments.until_idle {
-        node.until_idle().await?;
-        return Ok(node.shutdown().await?);
+    let node = app.heartbeat(beat, beat * 5).start(&arguments.store).await?;
+    tokio::select! {
+        _ = stop => {}
+        idle = node.until_idle(), if arguments.until_idle => idle?,
+        stopped = node.stopped() => stopped?,
     }
-    Ok(node.run().await?)
+    Ok(node.shutdown().await?)
 }
 
 #[tokio::main]
