@@ -143,8 +143,10 @@ fn described(m: Listed) -> String {
     let body = if matches!(m.body, Body::Hex(_)) { "body in hex" } else { "body" };
     fields.push((body, Some(m.body.text().into())));
     fields.extend(m.errors.iter().map(|failed| {
-        let (fault, name) = (failed.fault, failed.fault_name.unwrap_or("unknown"));
-        ("attempt", Some(format!("{} at {}: {} [{fault} {name}]", failed.attempt, failed.at, failed.error)))
+        let fault = format!(" [{} {}]", failed.fault, failed.fault_name.unwrap_or("unknown"));
+        // Postroad's own errors name their fault already.
+        let error = failed.error.strip_suffix(&fault).unwrap_or(&failed.error);
+        ("attempt", Some(format!("{} at {}: {error}{fault}", failed.attempt, failed.at)))
     }));
     let lines =
         fields.into_iter().filter_map(|(label, value)| Some(format!("{label:14}{}", escaped(&value?))));

@@ -1,1 +1,11 @@
 //! The command line and the examples, as real processes.
+
+mod catalog;
+mod conventions;
+mod dead_letters;
+#[cfg(unix)]
+mod examples;
+mod migrating;
+mod programs;
+mod queues;
+mod sending;
