@@ -141,14 +141,14 @@ impl History {
         self.errors.as_deref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
-    /// This history with one more attempt spent.
+    /// This history with one more attempt spent. `error` has been through [`limits::error_text`].
     pub fn failed(&self, at: Timestamp, fault: u32, error: &str) -> Self {
         let attempts = self.attempts.saturating_add(1).min(i32::MAX as u32);
         let mut errors = self.errors();
         if errors.len() >= limits::ERRORS_KEPT {
             errors.remove(1);
         }
-        errors.push(Attempt { attempt: attempts, at, fault, error: limits::error_text(error) });
+        errors.push(Attempt { attempt: attempts, at, fault, error: error.to_owned() });
         Self { attempts, errors: serde_json::to_string(&errors).ok() }
     }
 }

@@ -171,13 +171,7 @@ impl Worker {
                 [one] => format!("attempt {} at {:?} {}", one.attempt(), one.name(), one.id()),
                 _ => format!("a batch of {} {:?}", deliveries.len(), route.address.name),
             };
-            let text = failure.to_string();
-            let text = limits::error_text(
-                failure
-                    .downcast_ref()
-                    .filter(|e: &&Error| e.is(failure.fault))
-                    .map_or(&*text, Error::message),
-            );
+            let text = failure.text();
             monitor.report(&route.address.name, &failure.fault.error(format!("{what} failed: {text}")));
         }
         if failure.fault == faults::CLAIM_LOST {
@@ -193,7 +187,7 @@ impl Worker {
         for (receipt, delivery) in receipts.iter().zip(deliveries) {
             let outcome = route.policy.judge(failure, delivery.history(), now, entropy);
             if let Outcome::Dead { .. } = outcome {
-                let why = format!("was dead-lettered: {}", limits::error_text(&failure.to_string()));
+                let why = format!("was dead-lettered: {}", failure.text());
                 effects.replies.extend(failed_reply(delivery, why));
             }
             effects.outcomes.push((*receipt, outcome));

@@ -46,7 +46,7 @@ pub(crate) async fn execute(
             Err(failure)
                 if failure.class == Class::Retry && reruns < CONFLICT_RERUNS && failure.is_conflict() =>
             {
-                context.monitor.report(&route.address.name, &faults::CONFLICT.error(failure.to_string()));
+                context.monitor.report(&route.address.name, &faults::CONFLICT.error(failure.text()));
                 tokio::time::sleep(context.entropy.jitter(Duration::from_millis(1 << reruns))).await;
                 reruns += 1;
             }

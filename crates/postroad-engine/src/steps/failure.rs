@@ -4,7 +4,7 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::time::Duration;
 
-use postroad_core::{BoxError, Error, Fault, faults};
+use postroad_core::{BoxError, Error, Fault, faults, limits};
 
 /// What a handler returns. `?` accepts any error, and by default the message is retried.
 pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
@@ -70,6 +70,14 @@ impl Failure {
 
     pub fn into_error(self) -> BoxError {
         self.error
+    }
+
+    /// What to log and store beside the fault's id: bounded, and without that id again.
+    pub(crate) fn text(&self) -> String {
+        match self.error.downcast_ref::<Error>().filter(|error| error.is(self.fault)) {
+            Some(error) => limits::error_text(error.message()),
+            None => limits::error_text(&self.to_string()),
+        }
     }
 
     fn chain(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {

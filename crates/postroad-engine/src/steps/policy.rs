@@ -102,7 +102,7 @@ impl Policy {
             Class::Retry => Some(entropy.jitter(self.delay(history.attempts.saturating_add(1)))),
             Class::Permanent => None,
         };
-        let history = history.failed(now, failure.fault.id(), &failure.to_string());
+        let history = history.failed(now, failure.fault.id(), &failure.text());
         match delay {
             Some(delay) if history.attempts < self.attempts => Outcome::Retry { delay, history },
             _ => Outcome::Dead { hold_key: self.on_dead_letter == OnDeadLetter::HoldKey, history },

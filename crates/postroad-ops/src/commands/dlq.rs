@@ -144,9 +144,7 @@ fn described(m: Listed) -> String {
     fields.push((body, Some(m.body.text().into())));
     fields.extend(m.errors.iter().map(|failed| {
         let fault = format!(" [{} {}]", failed.fault, failed.fault_name.unwrap_or("unknown"));
-        // Postroad's own errors name their fault already.
-        let error = failed.error.strip_suffix(&fault).unwrap_or(&failed.error);
-        ("attempt", Some(format!("{} at {}: {error}{fault}", failed.attempt, failed.at)))
+        ("attempt", Some(format!("{} at {}: {}{fault}", failed.attempt, failed.at, failed.error)))
     }));
     let lines =
         fields.into_iter().filter_map(|(label, value)| Some(format!("{label:14}{}", escaped(&value?))));

@@ -2,6 +2,7 @@
 //!
 //! Only `send` and `migrate` create or migrate a store. All output goes through [`Console`].
 
+mod bench;
 mod bulk;
 mod console;
 mod dlq;
@@ -113,6 +114,8 @@ enum Action {
     Migrate(migrate::Migrate),
     /// Say what a fault means and what to do about it
     Explain(explain::Explain),
+    /// Measure the store, in a scratch schema or file
+    Bench(bench::Bench),
 }
 
 // Those that need a store that exists and is up to date.
@@ -146,6 +149,7 @@ impl Command {
             Action::Operate(operation) => operation.open_and_run(console).await,
             Action::Migrate(migrate) => migrate.run(console).await,
             Action::Explain(explain) => explain.run(console),
+            Action::Bench(bench) => bench.run(console).await,
         })
     }
 }

@@ -184,7 +184,7 @@ impl Inventory {
 
     fn admit(&mut self, queue: usize, mut message: Stored, keyed: Option<Keyed>, now: Instant) {
         let Some(route) = self.routes.get(&message.address).cloned() else { return };
-        let mut suspicion = if message.alone > 0 { u32::MAX } else { message.crashes };
+        let mut suspicion = message.crashes;
         if let Some(slot) = keyed.and_then(|keyed| self.slots.get_mut(&keyed.lease.slot)) {
             message.ran |= message.seq <= slot.doubt;
             slot.suspicion = match slot.suspicion {
@@ -193,6 +193,12 @@ impl Inventory {
                 _ => (0, 0),
             };
             suspicion = suspicion.max(slot.suspicion.0);
+        }
+        if message.alone > 0 {
+            self.acquit_others(now);
+            suspicion = u32::MAX;
+        } else if self.acquitted_until.is_some_and(|until| now < until) {
+            suspicion = 0;
         }
         let receipt = Receipt { lane: message.lane, seq: message.seq, id: message.id, keyed };
         let batch = if route.batch { route.policy.batch_size } else { 1 };

@@ -29,6 +29,7 @@ use crate::wiring::{Route, Wiring};
 
 /// A claimed message that has waited this long for a worker is handed back, for another node to run.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const ACQUITTAL: Duration = Duration::from_secs(10);
 
 pub(super) struct Job {
     pub ticket: Ticket,
@@ -96,6 +97,7 @@ pub(super) struct Inventory {
     releases: Vec<(Receipt, bool)>,
     /// Some key may be due to resume.
     pub check_holds: bool,
+    acquitted_until: Option<Instant>,
     draining: bool,
 }
 
@@ -151,12 +153,7 @@ impl Inventory {
                     self.queues[index].put_back(job);
                 }
                 Fate::Lost => self.hand_back(job),
-                Fate::Handled | Fate::Removed | Fate::KeyHeld => {
-                    if fate != Fate::Handled && job.delivery.stored.alone > 0 {
-                        self.acquit();
-                    }
-                    self.forget(&job);
-                }
+                Fate::Handled | Fate::Removed | Fate::KeyHeld => self.forget(&job),
             }
         }
         for key in keys {
@@ -238,9 +235,9 @@ impl Inventory {
         self.moves.push((aside, id));
     }
 
-    /// The message that crashed nodes has been found, so the others need no more care.
-    fn acquit(&mut self) {
-        self.slots.values_mut().for_each(|slot| slot.suspicion = (0, 0));
+    /// A message was running alone in the last crash, so it is the only suspect, here and in the next pages.
+    fn acquit_others(&mut self, now: Instant) {
+        self.acquitted_until = Some(now + ACQUITTAL);
         let innocent =
             self.queues.iter_mut().flat_map(Queue::waiting).filter(|job| job.delivery.stored.alone == 0);
         innocent.for_each(|job| job.ticket.suspicion = 0);

@@ -1,5 +1,6 @@
 //! The command line and the examples, as real processes.
 
+mod benchmarks;
 mod catalog;
 mod conventions;
 mod dead_letters;

@@ -1,3 +1,13 @@
 //! What an app can count on: messages, failures, timers, nodes and deploys.
 
+mod deploys;
+mod failures;
+mod handlers;
+mod harness;
+mod keys;
+mod lab;
+mod messages;
+mod nodes;
 mod simulation;
+mod timers;
+mod transactions;

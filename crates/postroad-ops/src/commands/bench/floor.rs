@@ -1,0 +1,89 @@
+//! The floor: bare SQL doing what a scenario needs, with no framework, on held connections.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use postroad_core::Monitor;
+use postroad_core::store::Transaction;
+use postroad_stores::Scratch;
+use sqlx::{AssertSqlSafe, PgConnection, Row};
+use tokio::task::JoinSet;
+
+use super::scenarios::{SENDERS, sql};
+use super::{Result, Scenario, per_second};
+
+const PAGE: usize = 1_000;
+const BODY: &str = "jsonb_build_object('n', n, 'pad', repeat('x', 100))";
+
+fn connection(held: &mut dyn Transaction) -> Result<&mut PgConnection> {
+    Ok(held.connection().downcast_mut().ok_or("the store is not PostgreSQL")?)
+}
+
+/// Messages a second.
+pub(super) async fn run(scenario: Scenario, scratch: &Scratch, messages: usize) -> Result<u64> {
+    let (store, schema) =
+        (postroad_stores::open(scratch.options(), &Monitor::default()).await?, scratch.name());
+    let (table, effects) = (format!("{schema}.bare"), format!("{schema}.bare_effects"));
+    let columns = "id bigint generated always as identity primary key, owner int, body jsonb not null";
+    sql(&store, &format!("create table {table} ({columns})")).await?;
+    sql(&store, &format!("create table {effects} (n bigint)")).await?;
+    let backlog = if scenario == Scenario::Send { 0 } else { messages };
+    sql(&store, &format!("insert into {table} (body) select {BODY} from generate_series(1, {backlog}) n"))
+        .await?;
+
+    let page = format!("id > $1 and id <= $1 + {PAGE}");
+    let (clients, step, statements) = match scenario {
+        Scenario::Send => {
+            (SENDERS, 1, vec![format!("insert into {table} (body) select {BODY} from (values ($1)) v (n)")])
+        }
+        Scenario::Transactional => {
+            let (insert, delete) = (
+                format!("insert into {effects} values ($1)"),
+                format!("delete from {table} where id = $1 + 1"),
+            );
+            (SENDERS, 1, vec!["begin".into(), insert, delete, "commit".into()])
+        }
+        _ => {
+            let claim = format!("update {table} set owner = 1 where {page} returning id, body");
+            (2, PAGE, vec![claim, format!("delete from {table} where {page} and owner = 1")])
+        }
+    };
+    let statements: Vec<Arc<str>> = statements.into_iter().map(Into::into).collect();
+    let mut connections = Vec::new();
+    for _ in 0..clients {
+        let mut held = store.begin().await?;
+        // Outside a transaction the connection keeps our name only if no pooler is in the way.
+        let sql = "rollback; select current_setting('application_name') ^@ 'postroad:'";
+        if !sqlx::raw_sql(sql).fetch_one(connection(&mut *held)?).await?.try_get::<bool, _>(0)? {
+            return Err("--floor needs a direct connection, with no pooler".into());
+        }
+        connections.push(held);
+    }
+    sqlx::raw_sql(AssertSqlSafe(format!("vacuum analyze {table}")))
+        .execute(connection(&mut *connections[0])?)
+        .await?;
+
+    let (mut tasks, started) = (JoinSet::new(), Instant::now());
+    for (client, mut held) in connections.into_iter().enumerate() {
+        let statements = statements.clone();
+        tasks.spawn(async move {
+            for first in (client * step..messages).step_by(clients * step) {
+                for statement in &statements {
+                    sqlx::query(AssertSqlSafe(statement.clone()))
+                        .bind(first as i64)
+                        .execute(connection(&mut *held)?)
+                        .await?;
+                }
+            }
+            Result::Ok(())
+        });
+    }
+    tasks.join_all().await.into_iter().collect::<Result<()>>()?;
+    let took = started.elapsed();
+    let left = sql(&store, &format!("select count(*) from {table}")).await?;
+    store.close().await;
+    if left != Some((messages - backlog) as i64) {
+        return Err(format!("the count is wrong: bare SQL left {left:?} rows").into());
+    }
+    Ok(per_second(messages, took))
+}

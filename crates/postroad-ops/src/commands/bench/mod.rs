@@ -1,0 +1,133 @@
+//! `postroad bench`: measures a store in a scratch schema or file, on default settings, and checks its counts.
+
+#[cfg(feature = "postgres")]
+mod floor;
+mod scenarios;
+
+use std::time::Duration;
+
+use postroad_core::store::StoreKind;
+use postroad_core::{BoxError, Monitor};
+use postroad_stores::{Scratch, StoreOptions};
+use serde::Serialize;
+
+use super::console::{self, Console, Stop};
+
+type Result<T> = std::result::Result<T, BoxError>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Scenario {
+    /// A backlog, through a handler that does nothing
+    Drain,
+    /// A backlog in which each message inserts a row, in a transaction of its own
+    Transactional,
+    /// A backlog with 10,000 keys in strict order
+    Keyed,
+    /// One message a transaction, from 8 senders
+    Send,
+    /// From the start of a send to the start of its handler, at 100 a second
+    Latency,
+}
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Bench {
+    scenario: Scenario,
+    /// How many messages [default: enough for a few seconds]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
+    messages: Option<u32>,
+    /// On PostgreSQL, also measure bare SQL doing the same job
+    #[arg(long)]
+    floor: bool,
+}
+
+#[derive(Debug, Default, Serialize)]
+struct Figures {
+    scenario: Option<Scenario>,
+    messages: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    per_second: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    floor_per_second: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    p50_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    p99_ms: Option<f64>,
+    /// Of the whole process, where the system tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    peak_memory_mib: Option<u64>,
+}
+
+impl std::fmt::Display for Figures {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} messages", self.messages)?;
+        if let Some(rate) = self.per_second {
+            write!(f, ", {rate} a second")?;
+        }
+        if let Some((rate, floor)) = self.per_second.zip(self.floor_per_second) {
+            write!(f, ", {}% of bare SQL's {floor}", rate * 100 / floor.max(1))?;
+        }
+        if let Some((p50, p99)) = self.p50_ms.zip(self.p99_ms) {
+            write!(f, ", p50 {p50} ms, p99 {p99} ms")?;
+        }
+        self.peak_memory_mib.map_or(Ok(()), |peak| write!(f, ", at most {peak} MiB in memory"))
+    }
+}
+
+fn per_second(messages: usize, took: Duration) -> u64 {
+    (messages as f64 / took.as_secs_f64()) as u64
+}
+
+fn peak_memory_mib() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib: u64 = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))?
+        .trim()
+        .strip_suffix(" kB")?
+        .parse()
+        .ok()?;
+    Some(kib.div_ceil(1024))
+}
+
+impl Bench {
+    pub async fn run(self, console: &Console) -> console::Result {
+        let measured = self.measure(&console.store, &console::progress(Some(0))).await;
+        let figures = measured.map_err(|error| Stop::Failed(error.to_string()))?;
+        if console.json { console::print_json(&figures) } else { console::print(figures) }
+    }
+
+    async fn measure(&self, store: &StoreOptions, progress: &indicatif::ProgressBar) -> Result<Figures> {
+        let kind = store.kind()?;
+        if self.floor && (kind != StoreKind::Postgres || self.scenario == Scenario::Latency) {
+            return Err("--floor needs a PostgreSQL store, and a scenario other than latency".into());
+        }
+        let usual = match (self.scenario, kind) {
+            (Scenario::Latency, _) => 500,
+            (Scenario::Drain | Scenario::Keyed, StoreKind::Postgres) => 500_000,
+            (Scenario::Drain | Scenario::Keyed, _) => 200_000,
+            (Scenario::Transactional | Scenario::Send, StoreKind::Sqlite) => 8_000,
+            (Scenario::Transactional | Scenario::Send, _) => 40_000,
+        };
+        let messages = self.messages.unwrap_or(usual) as usize;
+        let scratch = Scratch::beside(store)?;
+        console::say(format!("measuring in {}, which is removed afterwards", scratch.options()));
+        let measured = async {
+            let mut figures = scenarios::run(self.scenario, &scratch, messages, progress).await?;
+            (figures.scenario, figures.messages, figures.peak_memory_mib) =
+                (Some(self.scenario), messages, peak_memory_mib());
+            #[cfg(feature = "postgres")]
+            if self.floor {
+                progress.set_message("measuring bare SQL");
+                figures.floor_per_second = Some(floor::run(self.scenario, &scratch, messages).await?);
+            }
+            Ok(figures)
+        };
+        let figures = tokio::select! {
+            figures = measured => figures,
+            Ok(()) = tokio::signal::ctrl_c() => Err("interrupted".into()),
+        };
+        let removed = scratch.remove(&Monitor::default()).await;
+        figures.and_then(|figures| Ok(removed.map(|()| figures)?))
+    }
+}

@@ -1,0 +1,237 @@
+//! What each benchmark does.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use indicatif::ProgressBar;
+use postroad_core::store::{SharedStore, StoreKind};
+use postroad_core::{NodeId, lock};
+use postroad_engine::{App, Bus, Json, Message, Node, Outgoing, Step};
+use postroad_stores::Scratch;
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+
+use super::{Figures, Result, Scenario, per_second};
+
+const KEYS: usize = 10_000;
+pub(super) const SENDERS: usize = 8;
+/// A run fails when nothing has been handled for this long.
+const STUCK: Duration = Duration::from_secs(60);
+
+/// About 120 bytes of JSON.
+#[derive(Serialize, Deserialize)]
+struct Work {
+    n: usize,
+    pad: String,
+}
+
+impl Message for Work {
+    const NAME: &str = "work";
+    const QUEUE: Option<&str> = Some("bench");
+    type Codec = Json;
+}
+
+fn work(n: usize) -> Outgoing {
+    Outgoing::new(&Work { n, pad: "x".repeat(100) })
+}
+
+/// What the handler saw.
+struct Tally {
+    scenario: Scenario,
+    insert: Arc<str>,
+    runs: Vec<AtomicBool>,
+    /// How many messages each key has had.
+    positions: Vec<AtomicU32>,
+    wrong: AtomicUsize,
+    starts: Mutex<Vec<(usize, Instant)>>,
+}
+
+impl Tally {
+    async fn handle(&self, Work { n, .. }: Work, step: &mut Step) -> postroad_engine::Result {
+        let mut wrong = self.runs.get(n).is_none_or(|ran| ran.swap(true, Relaxed));
+        match self.scenario {
+            Scenario::Keyed => wrong |= self.positions[n % KEYS].fetch_add(1, Relaxed) as usize != n / KEYS,
+            Scenario::Latency => lock(&self.starts).push((n, Instant::now())),
+            Scenario::Transactional => insert(step, &self.insert, n as i64).await?,
+            Scenario::Drain | Scenario::Send => {}
+        }
+        self.wrong.fetch_add(usize::from(wrong), Relaxed);
+        Ok(())
+    }
+}
+
+#[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(unused_variables))]
+async fn insert(step: &mut Step, sql: &Arc<str>, n: i64) -> postroad_engine::Result {
+    #[cfg(feature = "postgres")]
+    if step.uses::<sqlx::Postgres>() {
+        sqlx::query(sqlx::AssertSqlSafe(sql.clone()))
+            .bind(n)
+            .execute(step.tx::<sqlx::Postgres>().await?)
+            .await?;
+    }
+    #[cfg(feature = "sqlite")]
+    if step.uses::<sqlx::Sqlite>() {
+        sqlx::query(sqlx::AssertSqlSafe(sql.clone()))
+            .bind(n)
+            .execute(step.tx::<sqlx::Sqlite>().await?)
+            .await?;
+    }
+    Ok(())
+}
+
+/// Runs a statement in a transaction of its own, and returns the number in its first row.
+#[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(unused_variables, unused_mut))]
+pub(super) async fn sql(store: &SharedStore, sql: &str) -> Result<Option<i64>> {
+    let (mut transaction, mut number) = (store.begin().await?, None);
+    #[cfg(feature = "postgres")]
+    if let Some(connection) = transaction.connection().downcast_mut::<sqlx::PgConnection>() {
+        number = sqlx::query_scalar(sqlx::AssertSqlSafe(sql)).fetch_all(connection).await?.pop();
+    }
+    #[cfg(feature = "sqlite")]
+    if let Some(connection) = transaction.connection().downcast_mut::<sqlx::SqliteConnection>() {
+        number = sqlx::query_scalar(sqlx::AssertSqlSafe(sql)).fetch_all(connection).await?.pop();
+    }
+    transaction.commit(NodeId(0), &[]).await?;
+    Ok(number)
+}
+
+fn check(what: &str, found: u64, expected: usize) -> Result<()> {
+    if found == expected as u64 {
+        Ok(())
+    } else {
+        Err(format!("the count is wrong: {found} {what}, not {expected}").into())
+    }
+}
+
+async fn stored(bus: &Bus) -> Result<u64> {
+    Ok(bus.store().depths().await?.iter().map(|d| d.ready + d.claimed + d.scheduled + d.dead).sum())
+}
+
+pub(super) async fn run(
+    scenario: Scenario,
+    scratch: &Scratch,
+    messages: usize,
+    progress: &ProgressBar,
+) -> Result<Figures> {
+    let bus = Bus::connect(scratch.options().clone()).await?;
+    progress.set_length(messages as u64);
+    let figures = match scenario {
+        Scenario::Send => send(&bus, messages, progress).await,
+        _ => handle(scenario, scratch, &bus, messages, progress).await,
+    };
+    bus.close().await;
+    figures
+}
+
+async fn send(bus: &Bus, messages: usize, progress: &ProgressBar) -> Result<Figures> {
+    progress.set_message("sending");
+    let (mut senders, started) = (JoinSet::new(), Instant::now());
+    for sender in 0..SENDERS {
+        let (bus, progress) = (bus.clone(), progress.clone());
+        senders.spawn(async move {
+            for n in (sender..messages).step_by(SENDERS) {
+                bus.send(work(n)).await?;
+                progress.inc(1);
+            }
+            Result::Ok(())
+        });
+    }
+    senders.join_all().await.into_iter().collect::<Result<()>>()?;
+    let took = started.elapsed();
+    check("messages stored", stored(bus).await?, messages)?;
+    Ok(Figures { per_second: Some(per_second(messages, took)), ..Figures::default() })
+}
+
+async fn handle(
+    scenario: Scenario,
+    scratch: &Scratch,
+    bus: &Bus,
+    messages: usize,
+    progress: &ProgressBar,
+) -> Result<Figures> {
+    let store = bus.store();
+    let effects = if store.kind() == StoreKind::Postgres {
+        format!("{}.effects", scratch.name())
+    } else {
+        "effects".into()
+    };
+    if scenario == Scenario::Transactional {
+        if store.kind() == StoreKind::Memory {
+            return Err("the memory store has no tables: use sqlite:// or postgres://".into());
+        }
+        sql(store, &format!("create table {effects} (n bigint)")).await?;
+    }
+    progress.set_message("filling");
+    for first in (0..messages).step_by(5_000).filter(|_| scenario != Scenario::Latency) {
+        let keyed = |n: usize| {
+            if scenario == Scenario::Keyed { work(n).key((n % KEYS).to_string()) } else { work(n) }
+        };
+        progress.inc(bus.send_all((first..messages.min(first + 5_000)).map(keyed)).await?.len() as u64);
+    }
+
+    let tally = Arc::new(Tally {
+        scenario,
+        insert: format!("insert into {effects} values ($1)").into(),
+        runs: (0..messages).map(|_| AtomicBool::new(false)).collect(),
+        positions: (0..KEYS).map(|_| AtomicU32::new(0)).collect(),
+        wrong: AtomicUsize::new(0),
+        starts: Mutex::default(),
+    });
+    progress.set_message("handling");
+    let (app, started) = (App::new("bench").handle_with(tally.clone(), Tally::handle), Instant::now());
+    let node = match store.kind() {
+        StoreKind::Memory => app.start_on(store.clone(), Default::default()).await?,
+        _ => app.start(scratch.options().clone()).await?,
+    };
+    let sends =
+        if scenario == Scenario::Latency { trickle(&node, messages, progress).await? } else { Vec::new() };
+    all_committed(&node, messages, progress).await?;
+    let took = started.elapsed();
+    node.shutdown().await?;
+
+    check("messages handled twice or out of order", tally.wrong.load(Relaxed) as u64, 0)?;
+    check("messages handled", tally.runs.iter().filter(|ran| ran.load(Relaxed)).count() as u64, messages)?;
+    check("messages left", stored(bus).await?, 0)?;
+    if scenario == Scenario::Transactional {
+        let rows = sql(store, &format!("select count(*) from {effects}")).await?;
+        check("rows inserted", rows.unwrap_or(0) as u64, messages)?;
+    }
+    if scenario != Scenario::Latency {
+        return Ok(Figures { per_second: Some(per_second(messages, took)), ..Figures::default() });
+    }
+    let mut latencies: Vec<_> = lock(&tally.starts).iter().map(|(n, start)| *start - sends[*n]).collect();
+    latencies.sort_unstable();
+    let percentile = |p: usize| Some(latencies[(messages * p).div_ceil(100) - 1].as_micros() as f64 / 1000.0);
+    Ok(Figures { p50_ms: percentile(50), p99_ms: percentile(99), ..Figures::default() })
+}
+
+/// Sends 100 messages a second, and returns when each send began.
+async fn trickle(node: &Node, messages: usize, progress: &ProgressBar) -> Result<Vec<Instant>> {
+    let period = Duration::from_millis(10);
+    // The node's own start is over by then.
+    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period * 20, period);
+    let mut sends = Vec::new();
+    for n in 0..messages {
+        ticks.tick().await;
+        sends.push(Instant::now());
+        node.bus().send(work(n)).await?;
+        progress.set_position(n as u64);
+    }
+    Ok(sends)
+}
+
+async fn all_committed(node: &Node, messages: usize, progress: &ProgressBar) -> Result<()> {
+    let mut last = (0, Instant::now());
+    while last.0 < messages as u64 {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+        let committed = node.bus().metrics().get("postroad_messages_handled_total").unwrap_or(0);
+        progress.set_position(committed);
+        if committed > last.0 {
+            last = (committed, Instant::now());
+        } else if last.1.elapsed() > STUCK {
+            return Err(format!("only {committed} of {messages} messages were handled").into());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! The benchmarks run, count and clean up. How fast they are is no concern of a test.
+
+use postroad_testkit::servers::Postgres;
+use postroad_testkit::{Kind, TestStore, on_stores};
+
+use super::programs::postroad;
+
+on_stores! { [Sqlite, Postgres]: every_benchmark_gives_its_figures_and_leaves_nothing_behind }
+
+async fn every_benchmark_gives_its_figures_and_leaves_nothing_behind(store: TestStore) {
+    let floor = if store.kind == Kind::Postgres { "--floor" } else { "" };
+    for scenario in ["drain", "transactional", "keyed", "send"] {
+        let figures =
+            postroad(&store, &format!("bench {scenario} --messages 300 --json {floor}")).await.object();
+        assert_eq!((&figures["scenario"], &figures["messages"]), (&scenario.into(), &300.into()));
+        assert!(figures["per_second"].is_u64() && figures["floor_per_second"].is_u64() != floor.is_empty());
+    }
+    let latency = postroad(&store, "bench latency --messages 20 --json").await.object();
+    assert!(latency["p50_ms"].as_f64().unwrap() <= latency["p99_ms"].as_f64().unwrap());
+
+    assert_eq!(store.folder.path().read_dir().unwrap().count(), 0);
+    if store.kind == Kind::Postgres {
+        let schemas = "select count(*) from pg_namespace where nspname like 'postroad%'";
+        assert_eq!(Postgres::shared().unwrap().psql(&store.url, schemas), "0");
+    }
+}

@@ -1,0 +1,369 @@
+//! Membership, recovery and shutdown. What depends on how long things take runs on virtual time.
+
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use postroad::{App, Failure, Message, Node, Outgoing, Result, Step, faults};
+use postroad_core::store::{Cluster, Wake};
+use postroad_core::{Entropy, Timestamp};
+use postroad_stores::memory::{Memory, Network};
+use postroad_testkit::{TestStore, eventually, on_stores};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::lab::*;
+
+on_stores! { [Memory, Sqlite, Postgres]:
+    shutdown_lets_running_steps_finish_and_hands_the_rest_back,
+    steps_that_outlast_the_drain_are_released_at_no_cost,
+    a_solo_node_recovers_the_work_of_a_crashed_one_as_it_starts,
+}
+on_stores! { [Memory, Postgres]: a_new_solo_node_fences_the_old_one_which_stops }
+on_stores! { [Sqlite]: sqlite_refuses_a_second_node }
+on_stores! { [Sqlite, Postgres]:
+    a_message_that_aborts_the_process_is_the_only_dead_letter,
+    a_blocked_runtime_keeps_its_heartbeat_until_it_counts_as_stalled,
+}
+on_stores! { [Postgres]:
+    an_evicted_node_loses_its_locks_commits_nothing_and_joins_again,
+    a_handler_that_never_gives_up_its_thread_is_reported_and_its_work_runs_again,
+}
+
+/// A connection that can be frozen, or be down.
+#[derive(Debug, Default)]
+struct Wire {
+    frozen: watch::Sender<bool>,
+    down: watch::Sender<bool>,
+}
+
+#[async_trait::async_trait]
+impl Network for Wire {
+    async fn cross(&self) -> Result<(), postroad::Error> {
+        drop(self.frozen.subscribe().wait_for(|frozen| !frozen).await);
+        sleep(Duration::from_millis(1)).await;
+        if *self.down.borrow() { Err(faults::STORE_UNAVAILABLE.error("it is down")) } else { Ok(()) }
+    }
+}
+
+fn memory() -> Memory {
+    Memory::new(usize::MAX, Timestamp::default())
+}
+
+async fn start_wired(app: App, store: &Memory) -> (Node, Arc<Wire>) {
+    thread_local!(static NODES: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
+    let (wire, seed) = (Arc::new(Wire::default()), NODES.replace(NODES.get() + 1));
+    (app.start_on(Arc::new(store.through(wire.clone())), Entropy::seeded(seed)).await.unwrap(), wire)
+}
+
+fn one_of_each_kind(acts: &[Act]) -> [Outgoing; 2] {
+    [job(1, acts.to_vec()), job(2, acts.to_vec()).key("k")]
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_outlasts_many_heartbeats_runs_once() {
+    let (lab, store) = (Lab::new(), memory());
+    let (first, _) = start_wired(lab.app(), &store).await;
+    first.bus().send_all((0..16).map(|n| job(n, [Act::Wait(1)]).key(n.to_string()))).await.unwrap();
+    eventually("all are running", async || lab.order().len() == 16).await;
+    // It is due half of the slots, in which those steps are running.
+    let _second = start_wired(lab.app(), &store).await;
+    first.bus().send(job(16, [Act::Wait(1)])).await.unwrap();
+    sleep(Duration::from_secs(600)).await;
+    lab.open(1);
+    first.until_idle().await.unwrap();
+    assert_eq!(sorted(lab.order()), Vec::from_iter(0..17));
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_node_recovers_a_crashed_nodes_work_within_fifteen_seconds() {
+    let (lab, store) = (Lab::new(), memory());
+    let (doomed, _) = start_wired(lab.app(), &store).await;
+    doomed.bus().send_all(one_of_each_kind(&[Act::First(vec![Act::Wait(1)])])).await.unwrap();
+    eventually("both are running", async || lab.order().len() == 2).await;
+    let (survivor, _) = start_wired(lab.app(), &store).await;
+    sleep(Duration::from_millis(2_100)).await;
+
+    let crashed = Instant::now();
+    doomed.crash().await;
+    survivor.until_idle().await.unwrap();
+    assert!((8..15).contains(&crashed.elapsed().as_secs()), "{:?}", crashed.elapsed());
+    assert!(lab.runs().len() == 4 && lab.runs()[2..].iter().all(|run| run.attempt == 1 && run.may_have_run));
+    assert_eq!(survivor.bus().metrics().faults(faults::NODE_EVICTED), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_paused_node_cannot_commit_after_its_work_is_recovered() {
+    let (lab, store) = (Lab::new(), memory());
+    let (paused, wire) = start_wired(lab.app(), &store).await;
+    paused
+        .bus()
+        .send_all(one_of_each_kind(&[Act::Wait(1), Act::First(vec![Act::Send(66)]), Act::Send(7)]))
+        .await
+        .unwrap();
+    eventually("both are running", async || lab.order().len() == 2).await;
+    wire.frozen.send_replace(true);
+    lab.open(1);
+    let (other, _) = start_wired(lab.app(), &store).await;
+    other.until_idle().await.unwrap();
+
+    wire.frozen.send_replace(false);
+    reports(paused.bus(), faults::MEMBERSHIP_LOST).await;
+    eventually("it has joined again", async || store.members().await.unwrap().len() == 2).await;
+    paused.until_idle().await.unwrap();
+    assert_eq!(sorted(lab.order()), [1, 1, 2, 2, 7, 7]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_of_the_store_evicts_nobody_and_costs_no_attempt() {
+    let (lab, store) = (Lab::new(), memory());
+    let nodes = [start_wired(lab.app(), &store).await, start_wired(lab.app(), &store).await];
+    nodes[0].0.bus().send_all(one_of_each_kind(&[Act::Wait(1)])).await.unwrap();
+    eventually("both are running", async || lab.order().len() == 2).await;
+    let members = store.members().await.unwrap();
+    nodes.iter().for_each(|(_, wire)| _ = wire.down.send_replace(true));
+    lab.open(1);
+    sleep(Duration::from_secs(300)).await;
+    for (_, wire) in &nodes {
+        wire.down.send_replace(false);
+        sleep(Duration::from_secs(3)).await;
+    }
+    nodes[0].0.until_idle().await.unwrap();
+    assert_eq!((store.members().await.unwrap(), lab.order().len()), (members, 2));
+    let metrics = nodes[0].0.bus().metrics();
+    // It tries less and less often: a few calls in each of its loops every couple of seconds.
+    assert!(
+        metrics.faults(faults::HEARTBEAT_FAILED) > 100
+            && (1..1_000).contains(&metrics.faults(faults::STORE_UNAVAILABLE))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn shutdown_ends_even_if_the_store_is_silent() {
+    let (lab, store) = (Lab::new(), memory());
+    let (node, wire) = start_wired(lab.app(), &store).await;
+    node.bus().send(job(1, [Act::Wait(1)])).await.unwrap();
+    lab.has_begun(1).await;
+    wire.frozen.send_replace(true);
+    let began = Instant::now();
+    node.shutdown().await.unwrap();
+    assert!((25..33).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_random_crashes_dead_letter_nothing() {
+    #[derive(Serialize, Deserialize, Message)]
+    #[message(name = "slow")]
+    struct Slow;
+    async fn slow(_: Slow, _: &mut Step) -> Result {
+        sleep(Duration::from_millis(20)).await;
+        Ok(())
+    }
+    let (store, random) = (memory(), Entropy::seeded(1));
+    let start = async || start_wired(App::new("lab").solo().handle(slow), &store).await.0;
+    let mut node = start().await;
+    let messages = (0..3_000)
+        .map(|n| if n % 2 == 0 { Slow.into() } else { Outgoing::new(&Slow).key((n % 99).to_string()) });
+    node.bus().send_all(messages).await.unwrap();
+    for _ in 0..60 {
+        sleep(Duration::from_millis(random.bits() % 200)).await;
+        node.crash().await;
+        node = start().await;
+    }
+    node.until_idle().await.unwrap();
+    assert_eq!(
+        depth(node.bus(), "lab").await,
+        postroad_core::store::Depth { queue: "lab".into(), ..Default::default() }
+    );
+}
+
+#[tokio::test]
+async fn a_node_whose_own_task_dies_stops_and_says_so() {
+    #[derive(Debug, Default)]
+    struct Faulty(watch::Sender<bool>);
+    #[async_trait::async_trait]
+    impl Network for Faulty {
+        async fn cross(&self) -> Result<(), postroad::Error> {
+            if *self.0.borrow() { std::panic::resume_unwind(Box::new("a bug")) } else { Ok(()) }
+        }
+    }
+    let (store, faulty) = (memory(), Arc::new(Faulty::default()));
+    let node =
+        Lab::new().app().start_on(Arc::new(store.through(faulty.clone())), Entropy::default()).await.unwrap();
+    faulty.0.send_replace(true);
+    store.announce(Wake::MESSAGES);
+    assert!(node.stopped().await.unwrap_err().is(faults::NODE_FAILED));
+    assert_eq!(node.bus().metrics().faults(faults::NODE_FAILED), 1);
+}
+
+#[test]
+fn nodes_of_one_process_that_start_together_have_different_ids() {
+    let ids: std::collections::BTreeSet<_> = (0..1_000).map(|_| Entropy::default().node_id()).collect();
+    assert_eq!(ids.len(), 1_000);
+}
+
+async fn shutdown_lets_running_steps_finish_and_hands_the_rest_back(store: TestStore) {
+    #[derive(Serialize, Deserialize, Message)]
+    #[message(name = "polite")]
+    struct Polite;
+    async fn polite(lab: &Lab, _: Polite, step: &mut Step) -> Result {
+        lab.handle(Job { n: -1, acts: Vec::new() }, step).await?;
+        step.cancelled().await;
+        lab.open(1);
+        Err(Failure::snooze(AGES))
+    }
+    let lab = Lab::new();
+    let node = start(lab.app().handle_with(lab.clone(), polite).drain_timeout(AGES), &store).await;
+    node.bus().send(Polite).await.unwrap();
+    node.bus().send_all((0..5).map(|n| job(n, [Act::Wait(1)]).key("k"))).await.unwrap();
+    eventually("two are running", async || lab.order().len() == 2).await;
+    node.shutdown().await.unwrap();
+    assert_eq!(sorted(lab.order()), [-1, 0]);
+
+    // With nobody to evict, the next node goes on at once.
+    let next = start(lab.app().heartbeat(AGES, AGES * 3), &store).await;
+    lab.has_begun(4).await;
+    assert_eq!(lab.order()[2..], [1, 2, 3, 4]);
+    assert!(lab.runs().iter().all(|run| !run.may_have_run));
+    next.shutdown().await.unwrap();
+}
+
+async fn steps_that_outlast_the_drain_are_released_at_no_cost(store: TestStore) {
+    let lab = Lab::new();
+    let node = start(lab.app().drain_timeout(Duration::from_millis(10)), &store).await;
+    let bus = node.bus().clone();
+    bus.send_all(one_of_each_kind(&[Act::First(vec![Act::Send(66), Act::Wait(1)])])).await.unwrap();
+    eventually("both are running", async || lab.order().len() == 2).await;
+    node.shutdown().await.unwrap();
+    assert_eq!(bus.metrics().faults(faults::SHUTDOWN_DEADLINE), 2);
+
+    start(lab.app().heartbeat(AGES, AGES * 3), &store).await.until_idle().await.unwrap();
+    assert!(lab.runs().len() == 4 && lab.runs()[2..].iter().all(|run| run.attempt == 1 && run.may_have_run));
+}
+
+async fn a_solo_node_recovers_the_work_of_a_crashed_one_as_it_starts(store: TestStore) {
+    let lab = Lab::new();
+    let app = lab.app().solo().heartbeat(AGES, AGES * 3);
+    let node = start(app.clone(), &store).await;
+    let handle = node.bus().store().clone();
+    node.bus().send_all(one_of_each_kind(&[Act::First(vec![Act::Wait(1)])])).await.unwrap();
+    eventually("both are running", async || lab.order().len() == 2).await;
+    node.crash().await;
+    handle.close().await;
+
+    start(app, &store).await.until_idle().await.unwrap();
+    assert!(lab.runs().len() == 4 && lab.runs()[2..].iter().all(|run| run.attempt == 1 && run.may_have_run));
+}
+
+async fn a_new_solo_node_fences_the_old_one_which_stops(store: TestStore) {
+    let lab = Lab::new();
+    let old = start(lab.app().solo(), &store).await;
+    old.bus().send_all(one_of_each_kind(&[Act::First(vec![Act::Wait(1), Act::Send(66)])])).await.unwrap();
+    eventually("both are running", async || lab.order().len() == 2).await;
+    let new = start(lab.app().solo(), &store).await;
+    new.until_idle().await.unwrap();
+    lab.open(1);
+    assert!(old.stopped().await.unwrap_err().is(faults::NODE_REPLACED));
+    assert_eq!(old.bus().metrics().faults(faults::NODE_REPLACED), 1);
+    assert_eq!(new.bus().request::<i64>(job(3, []), AGES).await.unwrap(), 6);
+    assert_eq!(sorted(lab.order()), [1, 1, 2, 2, 3]);
+}
+
+async fn sqlite_refuses_a_second_node(store: TestStore) {
+    let first = Lab::new().app().start(&store.url).await.unwrap();
+    assert!(App::new("other").start(&store.url).await.unwrap_err().is(faults::SECOND_NODE));
+    assert_eq!(first.bus().request::<i64>(job(1, []), AGES).await.unwrap(), 2);
+    first.shutdown().await.unwrap();
+    App::new("other").start(&store.url).await.unwrap().shutdown().await.unwrap();
+}
+
+async fn a_message_that_aborts_the_process_is_the_only_dead_letter(store: TestStore) {
+    let bus = sender(&store).await;
+    for (round, keyed) in [(1, false), (2, true)] {
+        let message = |n: i32| {
+            let message = Outgoing::json("fragile", format!(r#"{{"fatal": {}}}"#, n == 150)).queue("fragile");
+            if keyed { message.key(n.to_string()) } else { message }
+        };
+        let fatal = bus.send_all((0..300).map(message)).await.unwrap()[150].id;
+        let mut runs = (0..60).map(|_| {
+            let mut node = Command::new(env!("CARGO_BIN_EXE_fragile-node"));
+            node.arg(&store.url).current_dir(store.folder.path()).output().unwrap()
+        });
+        let survivor = tokio::task::block_in_place(|| runs.find(|output| output.status.success()))
+            .expect("a node survives");
+        assert_eq!(survivor.stdout, b"0\n");
+        assert_eq!(dead_faults(&bus).await, vec![[faults::CRASHED_NODE.id()]; round]);
+        assert_eq!((dead(&bus).await[round - 1].message.id, depth(&bus, "fragile").await.ready), (fatal, 0));
+    }
+}
+
+async fn an_evicted_node_loses_its_locks_commits_nothing_and_joins_again(store: TestStore) {
+    let lab = Lab::new();
+    // It would not notice for an hour, so only the fence and the end of its sessions stand in its way.
+    let node = start(lab.app().heartbeat(AGES, AGES * 3).poll_interval(AGES), &store).await;
+    numbers(node.bus(), "create unique index once on effects (n)").await.unwrap();
+    node.bus()
+        .send_all(one_of_each_kind(&[Act::Write, Act::First(vec![Act::Send(66), Act::Wait(1)])]))
+        .await
+        .unwrap();
+    let writing =
+        "select count(*) from pg_locks where relation = 'effects'::regclass and mode = 'RowExclusiveLock'
+                   and database = (select oid from pg_database where datname = current_database())";
+    let observer = sender(&store).await;
+    eventually("both have written", async || numbers(&observer, writing).await.unwrap() == [2]).await;
+    let (evicted, _) = observer.store().members().await.unwrap().remove(0);
+    assert!(observer.store().pulse(postroad_core::NodeId(1)).evict(evicted, None).await.unwrap());
+
+    let other = start(lab.app(), &store).await;
+    other.until_idle().await.unwrap();
+    lab.open(1);
+    reports(node.bus(), faults::MEMBERSHIP_LOST).await;
+    eventually("it has joined again", async || observer.store().members().await.unwrap().len() == 2).await;
+    assert_eq!((effects(&observer).await, sorted(lab.order())), (vec![1, 2], vec![1, 1, 2, 2]));
+}
+
+async fn a_handler_that_never_gives_up_its_thread_is_reported_and_its_work_runs_again(store: TestStore) {
+    let lab = Lab::new();
+    let app = lab.app().heartbeat(Duration::from_millis(50), AGES).hang_timeout(Duration::from_secs(3));
+    let node = start(app.default_policy(eager().timeout(Duration::from_secs(1))), &store).await;
+    node.bus().send(job(1, [Act::Write, Act::Block(1)])).await.unwrap();
+    // On a thread of its own: the blocked one may have been the one that drives the runtime's timers.
+    let (bus, waker) = (node.bus().clone(), tokio::runtime::Handle::current());
+    std::thread::spawn(move || {
+        while bus.metrics().faults(faults::STEP_HUNG) == 0 {
+            waker.spawn(async {});
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    });
+    reports(node.bus(), faults::STEP_HUNG).await;
+    node.until_idle().await.unwrap();
+    lab.open(1);
+    assert_eq!((effects(node.bus()).await, lab.order()), (vec![1], vec![1, 1]));
+}
+
+async fn a_blocked_runtime_keeps_its_heartbeat_until_it_counts_as_stalled(store: TestStore) {
+    let (lab, url) = (Lab::new(), store.url.clone());
+    let app = lab.app().heartbeat(Duration::from_millis(50), AGES).hang_timeout(Duration::from_secs(2));
+    let (started, bus) = tokio::sync::oneshot::channel();
+    let process = std::thread::spawn(move || {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            let node = app.start(url).await.unwrap();
+            node.bus().send(job(1, [Act::Block(1)])).await.unwrap();
+            started.send(node.bus().clone()).unwrap();
+            reports(node.bus(), faults::MEMBERSHIP_LOST).await;
+            node.until_idle().await.unwrap();
+            node.shutdown().await.unwrap();
+        });
+    });
+    let (bus, observer) = (bus.await.unwrap(), sender(&store).await);
+    lab.has_begun(1).await;
+    reports(&bus, faults::RUNTIME_STALLED).await;
+    eventually("it has left", async || observer.store().members().await.unwrap().is_empty()).await;
+    if store.kind == postroad_testkit::Kind::Postgres {
+        assert!(numbers(&observer, "select max(beats) from postroad.nodes").await.unwrap()[0] >= 40);
+    }
+    lab.open(1);
+    tokio::task::block_in_place(|| process.join()).unwrap();
+    assert_eq!(depth(&observer, "lab").await.ready, 0);
+}
