@@ -81,9 +81,12 @@ impl Worker {
                 }
             }
         }
-        // A message that has expired or may crash the node is never in a batch with others.
+        // A message that may crash the node is never in a batch, and nor is one that had expired when it began.
         let first = &deliveries[0];
         if first.stored.expires.is_some_and(|expires| expires <= time.now()) {
+            if deliveries.len() > 1 {
+                return Verdict::Settled(Fate::Split);
+            }
             let replies = failed_reply(first, "expired before it was handled".into()).into_iter().collect();
             return Verdict::Pending(Effects {
                 outcomes: vec![(receipts[0], Outcome::Expired)],

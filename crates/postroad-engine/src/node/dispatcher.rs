@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use postroad_core::store::{Effects, Standing, Wake};
-use postroad_core::{Counter, NodeId, Result, Timestamp, after, faults, limits, lock};
+use postroad_core::store::{Effects, Wake};
+use postroad_core::{Counter, NodeId, Result, after, limits};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::attempt::{LOADED_BYTES, StoreTime, Verdict, Worker};
+use super::attempt::{LOADED_BYTES, Verdict, Worker};
 use super::committer::Group;
+use super::fetcher::Fetcher;
 use super::heartbeat::{Heartbeat, Roster};
 use super::intake::{Answer, Request};
 use super::inventory::{Fate, Inventory, Job};
-use super::{Backoff, End, upkeep};
+use super::{End, upkeep};
 use crate::context::Context;
 
 const GROUPS_AT_ONCE: usize = 2;
@@ -27,8 +28,6 @@ const PENDING_BYTES: usize = 32 << 20;
 const RECOMMIT: Duration = Duration::from_secs(1);
 /// After the drain timeout, the time to stop the remaining steps and hand their messages back.
 const LAST_CALLS: Duration = Duration::from_secs(3);
-/// How often the open lanes are read from the start, for claims of a node that vanished between two heartbeats.
-const RESCAN: Duration = Duration::from_secs(60);
 
 enum Event {
     Ran { jobs: Vec<Job>, verdict: Verdict, took: Duration, company: usize },
@@ -43,8 +42,10 @@ pub(super) struct Dispatcher {
     context: Arc<Context>,
     inventory: Inventory,
     tasks: JoinSet<Event>,
-    time: StoreTime,
-    roster: Roster,
+    fetcher: Fetcher,
+    tick: Instant,
+    /// Set once shutdown has begun.
+    deadline: Option<Instant>,
 
     running: usize,
     /// The company that each running suspect allows.
@@ -52,31 +53,6 @@ pub(super) struct Dispatcher {
     pending: VecDeque<(Vec<Job>, Effects)>,
     pending_bytes: usize,
     committing: usize,
-
-    asking: bool,
-    mark: Option<String>,
-    /// There may be news.
-    woken: bool,
-    /// It is time to poll, even with no room for more.
-    poll_due: bool,
-    /// Resumes and reads take turns, so that neither starves the other.
-    resumed_last: bool,
-    /// No call to the store starts before this.
-    rest_until: Instant,
-    backoff: Backoff,
-    empty_reads: u32,
-    at: Times,
-}
-
-/// When each recurring thing is next due.
-struct Times {
-    tick: Instant,
-    poll: Instant,
-    survey: Instant,
-    resume: Instant,
-    rescan: Instant,
-    /// Set once shutdown has begun.
-    deadline: Option<Instant>,
 }
 
 impl Dispatcher {
@@ -87,29 +63,14 @@ impl Dispatcher {
             context: context.clone(),
             inventory: Inventory::new(&context.wiring),
             tasks: JoinSet::new(),
-            time: StoreTime(Timestamp::default(), now),
-            roster: Roster::default(),
+            fetcher: Fetcher::new(node, now),
+            tick: now,
+            deadline: None,
             running: 0,
             suspects: Vec::new(),
             pending: VecDeque::new(),
             pending_bytes: 0,
             committing: 0,
-            asking: false,
-            mark: None,
-            woken: false,
-            poll_due: true,
-            resumed_last: true,
-            rest_until: now,
-            backoff: Backoff::default(),
-            empty_reads: 0,
-            at: Times {
-                tick: now,
-                poll: now,
-                survey: now,
-                resume: now,
-                rescan: now + RESCAN,
-                deadline: None,
-            },
         }
     }
 
@@ -131,8 +92,8 @@ impl Dispatcher {
             }
             let taken = tokio::select! {
                 biased;
-                () = &mut stopping, if self.at.deadline.is_none() => {
-                    self.at.deadline = Some(after(context.wiring.settings.drain_timeout));
+                () = &mut stopping, if self.deadline.is_none() => {
+                    self.deadline = Some(after(context.wiring.settings.drain_timeout));
                     self.inventory.drain();
                     heartbeat.drain();
                     Ok(())
@@ -164,26 +125,16 @@ impl Dispatcher {
     fn turn(&mut self, heartbeat: &Heartbeat, now: Instant) -> Result<(), End> {
         let context = &self.context;
         let wake = context.signals.take();
-        self.woken |= wake.has(Wake::MESSAGES);
-        self.inventory.check_holds |= wake.has(Wake::HOLDS);
+        self.fetcher.wake(context, &mut self.inventory, wake, now);
         if wake.has(Wake::NODES) {
             heartbeat.beat_now();
-            self.at.survey = self.at.survey.min(now + Duration::from_millis(20));
         }
-        if now >= self.at.tick {
-            self.at.tick = now + context.wiring.settings.heartbeat.min(Duration::from_millis(500));
+        if now >= self.tick {
+            self.tick = now + context.wiring.settings.heartbeat.min(Duration::from_millis(500));
             context.running.progress.fetch_add(1, Relaxed);
             self.inventory.shed(now);
         }
-        if now >= self.at.poll {
-            (self.at.poll, self.poll_due, self.inventory.check_holds) =
-                (now + context.poll_interval(), true, true);
-        }
-        if now >= self.at.rescan {
-            self.at.rescan = now + RESCAN;
-            self.inventory.rewind_open_lanes();
-        }
-        if let Some(deadline) = self.at.deadline {
+        if let Some(deadline) = self.deadline {
             if now >= deadline {
                 context.out_of_time.cancel();
             }
@@ -198,9 +149,8 @@ impl Dispatcher {
     }
 
     fn next_alarm(&self, now: Instant) -> Instant {
-        let Times { tick, poll, survey, resume, deadline, .. } = self.at;
-        let later = [survey, resume, self.rest_until].into_iter().chain(deadline).filter(|at| *at > now);
-        later.fold(tick.min(poll), Instant::min)
+        let deadline = self.deadline.filter(|deadline| *deadline > now);
+        self.fetcher.next_alarm(now).min(deadline.map_or(self.tick, |deadline| deadline.min(self.tick)))
     }
 
     fn start_steps(&mut self) {
@@ -218,7 +168,7 @@ impl Dispatcher {
                 }
                 self.running += 1;
                 self.suspects.extend((company < usize::MAX).then_some(company));
-                let (worker, time) = (self.worker.clone(), self.time);
+                let (worker, time) = (self.worker.clone(), self.fetcher.time);
                 let jobs = self.inventory.start(queue, time.now());
                 self.tasks.spawn(async move {
                     let started = Instant::now();
@@ -247,58 +197,15 @@ impl Dispatcher {
     }
 
     fn start_call(&mut self, now: Instant) {
-        if self.asking || now < self.rest_until {
-            return;
-        }
-        self.inventory.begin_call();
-        if let Some(request) = self.inventory.owed(now).or_else(|| self.next_request(now)) {
-            self.asking = true;
+        if let Some(request) =
+            self.fetcher.next(&self.context, &mut self.inventory, self.committing == 0, now)
+        {
             let worker = self.worker.clone();
             self.tasks.spawn(async move {
                 let answer = worker.ask(&request).await;
                 Event::Answered(request, answer)
             });
         }
-    }
-
-    fn next_request(&mut self, now: Instant) -> Option<Request> {
-        if self.at.deadline.is_some() {
-            return None;
-        }
-        if now >= self.at.survey {
-            self.at.survey = now + self.context.wiring.settings.heartbeat * 5;
-            let draining = self.roster.nodes.iter().filter(|(_, standing)| *standing != Standing::Active);
-            return Some(Request::Survey(
-                draining.map(|(node, _)| *node).chain(self.roster.quiet.clone()).collect(),
-            ));
-        }
-        if self.resumed_last {
-            self.read(now).or_else(|| self.resume(now))
-        } else {
-            self.resume(now).or_else(|| self.read(now))
-        }
-    }
-
-    fn read(&mut self, now: Instant) -> Option<Request> {
-        let (mut read, unread) = self.inventory.plan_read(self.worker.node, self.committing == 0, now);
-        if !(unread || self.poll_due || self.woken && self.inventory.has_room()) {
-            return None;
-        }
-        (self.woken, self.poll_due, self.resumed_last) = (false, false, false);
-        read.since.clone_from(&self.mark);
-        Some(Request::Read(read))
-    }
-
-    fn resume(&mut self, now: Instant) -> Option<Request> {
-        // Until the first read it is not known which queues are paused.
-        if self.mark.is_none() || !(self.inventory.check_holds || now >= self.at.resume) {
-            return None;
-        }
-        let (resume, partial) = self.inventory.plan_resume();
-        self.inventory.check_holds = false;
-        self.at.resume = after(if partial { Duration::from_millis(50) } else { Duration::MAX });
-        self.resumed_last = true;
-        (!resume.slots.is_empty()).then_some(Request::Resume(resume))
     }
 
     fn take_roster(&mut self, roster: Roster, beating: bool) -> Result<(), End> {
@@ -308,17 +215,7 @@ impl Dispatcher {
         if !beating {
             return Err(End::Failed("the heartbeat stopped".into()));
         }
-        let gone = |roster: &Roster, node| {
-            !roster.nodes.iter().any(|(id, standing)| *id == node && standing.is_member())
-        };
-        let departed = |(node, _): &(NodeId, _)| {
-            gone(&roster, *node)
-                && !self.roster.nodes.iter().any(|known| known.0 == *node && !known.1.is_member())
-        };
-        if roster.nodes.iter().chain(&self.roster.nodes).any(departed) {
-            self.inventory.rewind_open_lanes();
-        }
-        (self.roster, self.at.survey) = (roster, Instant::now());
+        self.fetcher.take_roster(&mut self.inventory, roster, Instant::now());
         Ok(())
     }
 
@@ -349,7 +246,14 @@ impl Dispatcher {
                     }
                 }
                 Event::Recommit(jobs, effects) => self.take_verdict(jobs, Verdict::Pending(effects))?,
-                Event::Answered(request, answer) => self.take_answer(request, answer)?,
+                Event::Answered(request, answer) => {
+                    self.fetcher.take_answer(
+                        &self.context,
+                        &mut self.inventory,
+                        (request, answer),
+                        Instant::now(),
+                    )?;
+                }
                 Event::BackgroundEnded => {}
             }
             next = self.tasks.try_join_next();
@@ -377,67 +281,6 @@ impl Dispatcher {
                 }
                 self.inventory.finish(jobs, fate);
             }
-        }
-        Ok(())
-    }
-
-    fn take_answer(&mut self, request: Request, answer: Result<Answer>) -> Result<(), End> {
-        let (context, now) = (&self.context, Instant::now());
-        self.asking = false;
-        let answer = match answer {
-            Ok(answer) => answer,
-            Err(error) if error.is(faults::MEMBERSHIP_LOST) => return Err(End::Lost),
-            Err(error) => {
-                context.monitor.report("", &error);
-                self.rest_until = now + self.backoff.next(context);
-                match request {
-                    Request::Release(releases) => self.inventory.release_failed(releases),
-                    Request::GiveUp(_) | Request::Survey(_) => self.at.survey = now,
-                    Request::Resume(_) => self.at.resume = now,
-                    Request::Read(_) => self.poll_due = true,
-                    Request::MoveAside(_) => {}
-                }
-                return Ok(());
-            }
-        };
-        self.backoff = Backoff::default();
-        match (request, answer) {
-            (_, Answer::Page(mut page)) => {
-                (self.mark, self.time) = (Some(std::mem::take(&mut page.mark)), StoreTime(page.now, now));
-                lock(&context.paused).clone_from(&page.paused);
-                if page.reset {
-                    self.at.survey = now;
-                }
-                // A lane stays unread while another node has its rows locked; do not spin on it.
-                let progress = self.inventory.take_page(page, now);
-                let stuck = !progress && self.inventory.plan_read(self.worker.node, true, now).1;
-                self.empty_reads = if stuck { (self.empty_reads + 1).min(6) } else { 0 };
-                if stuck {
-                    self.rest_until = now + Duration::from_micros(500 << self.empty_reads);
-                }
-            }
-            (_, Answer::Resumed(resumed)) => {
-                let (next, found) = (resumed.next, !resumed.keys.is_empty());
-                let put_off = !self.inventory.take_resumed(resumed, now) && found;
-                let next = next.map(|next| if put_off { Duration::from_millis(10) } else { next });
-                self.at.resume = self.at.resume.min(after(next.unwrap_or(Duration::MAX)));
-            }
-            (_, Answer::Surveyed(survey)) => {
-                if !survey.settled {
-                    self.at.survey = self.at.survey.min(now + context.wiring.settings.heartbeat / 2);
-                }
-                if !self.inventory.hold_slots(survey.held, now) {
-                    return Err(End::Lost);
-                }
-            }
-            (Request::MoveAside(moves), _) => {
-                self.inventory.moved(moves.len());
-                if moves.iter().any(|aside| aside.needs.is_some()) {
-                    context.wake(Wake::NODES);
-                }
-            }
-            (Request::GiveUp(_), _) => context.store.announce(Wake::NODES),
-            _ => context.store.announce(Wake::MESSAGES),
         }
         Ok(())
     }

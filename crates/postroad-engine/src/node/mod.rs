@@ -8,6 +8,7 @@ mod balance;
 mod committer;
 mod detector;
 mod dispatcher;
+mod fetcher;
 mod heartbeat;
 mod intake;
 mod inventory;
@@ -192,10 +193,10 @@ async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<()> {
         }
         let message = format!("node {id} is no longer a member, and joins again as a new node");
         context.monitor.report("", &faults::MEMBERSHIP_LOST.error(message));
-        id = context.entropy.node_id();
+        let old = std::mem::replace(&mut id, context.entropy.node_id());
         let mut backoff = Backoff::default();
         loop {
-            match context.stopping.run_until_cancelled(rejoin(context, id)).await {
+            match context.stopping.run_until_cancelled(rejoin(context, old, id)).await {
                 None => return Ok(()),
                 Some(Ok(())) => break,
                 Some(Err(error)) if error.is(faults::NODE_REPLACED) => return Err(error),
@@ -207,14 +208,14 @@ async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<()> {
 }
 
 /// Joins again, unless that would fence a Solo node that started later.
-async fn rejoin(context: &Context, id: NodeId) -> Result<()> {
+async fn rejoin(context: &Context, old: NodeId, new: NodeId) -> Result<()> {
     if context.wiring.settings.solo {
-        let profile = context.wiring.profile(true);
-        let members = context.store.members().await?;
-        if members.iter().any(|(_, other)| other.solo && other.app == profile.app && other.pid != profile.pid)
-        {
+        let app = context.wiring.app.as_ref();
+        let mut others =
+            context.store.members().await?.into_iter().filter(|(id, _)| ![old, new].contains(id));
+        if others.any(|(_, other)| other.solo && Some(&other.app) == app) {
             return Err(replaced());
         }
     }
-    join(context, id).await
+    join(context, new).await
 }

@@ -69,6 +69,11 @@ impl Inventory {
         slots.filter(|(_, slot)| slot.is_read()).map(|(_, slot)| slot.lease)
     }
 
+    fn is_behind(&self, queue: &Queue) -> bool {
+        let mut lanes = queue.open.iter().copied().chain(self.read_slots(queue).map(|lease| lease.slot));
+        queue.behind && lanes.any(|lane| self.cursor(lane).from != Cursor::END)
+    }
+
     /// How many more claimed and keyed messages a queue should fetch now.
     ///
     /// A busy queue waits until it has room for a worthwhile page; with `any`, a little room will do.
@@ -94,8 +99,9 @@ impl Inventory {
         let mut read = Read { node, since: None, follow: Vec::new(), claim: Vec::new() };
         let (share, mut unread) = (self.share(), false);
         for queue in &self.queues {
-            let (claims, keyed) = self.room(queue, share, any_room);
             let warm = queue.warm_until.is_some_and(|until| now < until);
+            let (claims, keyed) =
+                if warm || queue.behind { self.room(queue, share, any_room) } else { (0, 0) };
             let wanted = |cursor: &Cursor| warm || cursor.from != Cursor::END;
             if claims > 0 {
                 let mut lanes: Vec<_> =
@@ -129,12 +135,9 @@ impl Inventory {
                 .for_each(|slot| self.rewind(slot, Cursor::START));
         }
         for news in &page.news {
-            let Some((cursor, home)) = self.cursors.get_mut(&news.lane).zip(self.homes.get(&news.lane))
-            else {
-                continue;
-            };
-            (*cursor, self.queues[*home].warm_until, progress) =
-                (news.from.min(*cursor), Some(now + WARM), true);
+            if let Some(queue) = self.lower(news.lane, news.from) {
+                (queue.warm_until, progress) = (Some(now + WARM), true);
+            }
         }
         for moved in page.cursors.iter().filter(|cursor| !self.rewound.contains(&cursor.lane)) {
             if let Some(cursor) = self.cursors.get_mut(&moved.lane) {
@@ -155,7 +158,9 @@ impl Inventory {
             }
         }
         for index in 0..self.queues.len() {
+            let behind = self.is_behind(&self.queues[index]);
             let queue = &mut self.queues[index];
+            queue.behind = behind;
             let paused = page.paused.contains(&queue.name);
             self.check_holds |= std::mem::replace(&mut queue.paused, paused) != paused;
             if paused || self.draining {

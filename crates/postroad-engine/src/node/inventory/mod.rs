@@ -196,6 +196,10 @@ impl Inventory {
         (0..self.queues.len()).for_each(|queue| self.hand_back_waiting(queue, |_| true));
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.draining
+    }
+
     /// Whether nothing at all is left to run, hand back or give up.
     pub fn is_empty(&self) -> bool {
         self.queues.iter().all(|queue| queue.held() == 0) && self.releases.is_empty() && self.slots.is_empty()
@@ -219,14 +223,19 @@ impl Inventory {
         self.departed.push((job.ticket.receipt.seq, job.ticket.receipt.id));
     }
 
+    /// Sets a cursor back, and distrusts what the present call says of its lane.
     fn rewind(&mut self, lane: Lane, seq: i64) {
-        match self.cursors.get_mut(&lane) {
-            Some(cursor) => {
-                *cursor = seq.min(*cursor);
-                self.rewound.insert(lane);
-            }
-            None => self.check_holds = true,
+        self.check_holds |= lane.is_key();
+        if self.lower(lane, seq).is_some() {
+            self.rewound.insert(lane);
         }
+    }
+
+    /// Lowers the cursor of a lane, if this node reads it, and returns the lane's queue.
+    fn lower(&mut self, lane: Lane, seq: i64) -> Option<&mut Queue> {
+        let (cursor, queue) = (self.cursors.get_mut(&lane)?, &mut self.queues[*self.homes.get(&lane)?]);
+        (*cursor, queue.behind) = (seq.min(*cursor), true);
+        Some(queue)
     }
 
     fn divert(&mut self, aside: Aside, id: MessageId) {

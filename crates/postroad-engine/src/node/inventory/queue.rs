@@ -27,6 +27,8 @@ pub(super) struct Queue {
     pub paused: bool,
     /// Until when its lanes are read along with the news, since more is likely to come.
     pub warm_until: Option<Instant>,
+    /// Some lane of it may be unread. It spares idle queues a look at every cursor.
+    pub behind: bool,
     concurrency: usize,
     /// The most messages that one of its steps takes.
     batch: usize,
@@ -68,6 +70,7 @@ impl Queue {
             first_slot: Lane::slot(name, Lane(0)),
             paused: false,
             warm_until: None,
+            behind: true,
             concurrency,
             batch: routes
                 .iter()

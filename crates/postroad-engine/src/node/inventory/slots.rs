@@ -49,7 +49,6 @@ impl Inventory {
         for (Slot { lease, doubt, .. }, keep) in held {
             let slot = self.slots.entry(lease.slot).or_insert_with(|| {
                 self.cursors.insert(lease.slot, Cursor::START);
-                self.check_holds = true;
                 HeldSlot { lease, doubt, suspicion: (0, 0), state: State::Reading }
             });
             match slot.state {
@@ -62,6 +61,7 @@ impl Inventory {
                 }
             }
         }
+        self.look_everywhere();
         if !leaving.is_empty() {
             for queue in 0..self.queues.len() {
                 self.hand_back_waiting(queue, |job| leaving.contains(&job.ticket.receipt.home()));
@@ -84,11 +84,21 @@ impl Inventory {
         for lane in &left {
             self.cursors.remove(lane);
         }
+        let mut put_off = false;
         for slot in self.slots.values_mut() {
             if matches!(slot.state, State::Leaving(since) if now - since >= HANDOVER) {
-                (slot.state, self.check_holds) = (State::PutOff(now), true);
+                (slot.state, put_off) = (State::PutOff(now), true);
             }
         }
+        if put_off {
+            self.look_everywhere();
+        }
         left
+    }
+
+    /// Which slots are read may have changed.
+    fn look_everywhere(&mut self) {
+        self.check_holds = true;
+        self.queues.iter_mut().for_each(|queue| queue.behind = true);
     }
 }

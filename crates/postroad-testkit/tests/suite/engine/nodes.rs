@@ -116,6 +116,22 @@ async fn a_paused_node_cannot_commit_after_its_work_is_recovered() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_solo_node_survives_a_long_pause() {
+    let (lab, store) = (Lab::new(), memory());
+    let (node, wire) = start_wired(lab.app().solo(), &store).await;
+    let pause = async |n| {
+        wire.frozen.send_replace(true);
+        sleep(Duration::from_secs(600)).await;
+        wire.frozen.send_replace(false);
+        assert_eq!(node.bus().request::<i64>(job(n, []), AGES).await.unwrap(), n * 2);
+        node.bus().metrics().faults(faults::MEMBERSHIP_LOST)
+    };
+    assert_eq!(pause(1).await, 0);
+    let _evicts_it = start_wired(App::new("other"), &store).await;
+    assert_eq!(pause(2).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_outage_of_the_store_evicts_nobody_and_costs_no_attempt() {
     let (lab, store) = (Lab::new(), memory());
     let nodes = [start_wired(lab.app(), &store).await, start_wired(lab.app(), &store).await];

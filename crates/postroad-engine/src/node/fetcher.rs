@@ -1,0 +1,213 @@
+//! Decides which call to the store comes next, and when. It does no I/O.
+
+use std::time::Duration;
+
+use postroad_core::store::{Standing, Wake};
+use postroad_core::{NodeId, Result, Timestamp, after, faults, lock};
+use tokio::time::Instant;
+
+use super::attempt::StoreTime;
+use super::heartbeat::Roster;
+use super::intake::{Answer, Request};
+use super::inventory::Inventory;
+use super::{Backoff, End};
+use crate::context::Context;
+
+/// How often the open lanes are read from the start, for the claims of a node that was never seen to go.
+const RESCAN: Duration = Duration::from_secs(60);
+
+pub(super) struct Fetcher {
+    node: NodeId,
+    pub time: StoreTime,
+    roster: Roster,
+    asking: bool,
+    mark: Option<String>,
+    /// There may be news.
+    woken: bool,
+    /// It is time to read, even with no room for more.
+    poll_due: bool,
+    /// Resumes and reads take turns, so that neither starves the other.
+    resumed_last: bool,
+    backoff: Backoff,
+    fruitless_reads: u32,
+    at: Times,
+}
+
+/// When each recurring thing is next due.
+struct Times {
+    /// No call starts before this.
+    rested: Instant,
+    poll: Instant,
+    survey: Instant,
+    resume: Instant,
+    rescan: Instant,
+}
+
+impl Fetcher {
+    pub fn new(node: NodeId, now: Instant) -> Self {
+        Self {
+            node,
+            time: StoreTime(Timestamp::default(), now),
+            roster: Roster::default(),
+            asking: false,
+            mark: None,
+            woken: false,
+            poll_due: true,
+            resumed_last: true,
+            backoff: Backoff::default(),
+            fruitless_reads: 0,
+            at: Times { rested: now, poll: now, survey: now, resume: now, rescan: now + RESCAN },
+        }
+    }
+
+    pub fn next_alarm(&self, now: Instant) -> Instant {
+        let Times { rested, poll, survey, resume, .. } = self.at;
+        [rested, survey, resume].into_iter().filter(|at| *at > now).fold(poll, Instant::min)
+    }
+
+    /// Takes in the time, and what the node has been woken for.
+    pub fn wake(&mut self, context: &Context, inventory: &mut Inventory, wake: Wake, now: Instant) {
+        self.woken |= wake.has(Wake::MESSAGES);
+        inventory.check_holds |= wake.has(Wake::HOLDS);
+        if wake.has(Wake::NODES) {
+            // After the heartbeat that this also sets off.
+            self.at.survey = self.at.survey.min(now + Duration::from_millis(20));
+        }
+        if now >= self.at.poll {
+            (self.at.poll, self.poll_due, inventory.check_holds) =
+                (now + context.poll_interval(), true, true);
+        }
+        if now >= self.at.rescan {
+            self.at.rescan = now + RESCAN;
+            inventory.rewind_open_lanes();
+        }
+    }
+
+    pub fn take_roster(&mut self, inventory: &mut Inventory, roster: Roster, now: Instant) {
+        let standing =
+            |roster: &Roster, node| roster.nodes.iter().find(|(id, _)| *id == node).map(|(_, s)| *s);
+        let has_just_gone = |(node, _): &(NodeId, _)| {
+            !standing(&roster, *node).is_some_and(Standing::is_member)
+                && standing(&self.roster, *node).is_none_or(Standing::is_member)
+        };
+        if roster.nodes.iter().chain(&self.roster.nodes).any(has_just_gone) {
+            inventory.rewind_open_lanes();
+        }
+        (self.roster, self.at.survey) = (roster, now);
+    }
+
+    /// The call to make now, if any. `quiet` says that no commit is about to make room for a larger page.
+    pub fn next(
+        &mut self,
+        context: &Context,
+        inventory: &mut Inventory,
+        quiet: bool,
+        now: Instant,
+    ) -> Option<Request> {
+        if self.asking || now < self.at.rested {
+            return None;
+        }
+        inventory.begin_call();
+        let request = match inventory.owed(now) {
+            Some(owed) => owed,
+            None if inventory.is_draining() => return None,
+            None if now >= self.at.survey => {
+                self.at.survey = now + context.wiring.settings.heartbeat * 5;
+                let leaving = self.roster.nodes.iter().filter(|(_, standing)| *standing != Standing::Active);
+                Request::Survey(leaving.map(|(node, _)| *node).chain(self.roster.quiet.clone()).collect())
+            }
+            None if self.resumed_last => {
+                self.read(inventory, quiet, now).or_else(|| self.resume(inventory, now))?
+            }
+            None => self.resume(inventory, now).or_else(|| self.read(inventory, quiet, now))?,
+        };
+        self.asking = true;
+        Some(request)
+    }
+
+    fn read(&mut self, inventory: &Inventory, quiet: bool, now: Instant) -> Option<Request> {
+        let (mut read, unread) = inventory.plan_read(self.node, quiet, now);
+        if !(unread || self.poll_due || self.woken && inventory.has_room()) {
+            return None;
+        }
+        (self.woken, self.poll_due, self.resumed_last) = (false, false, false);
+        read.since.clone_from(&self.mark);
+        Some(Request::Read(read))
+    }
+
+    fn resume(&mut self, inventory: &mut Inventory, now: Instant) -> Option<Request> {
+        // Until the first read it is not known which queues are paused.
+        if self.mark.is_none() || !(inventory.check_holds || now >= self.at.resume) {
+            return None;
+        }
+        let (resume, partial) = inventory.plan_resume();
+        (inventory.check_holds, self.resumed_last) = (false, true);
+        self.at.resume = after(if partial { Duration::from_millis(50) } else { Duration::MAX });
+        (!resume.slots.is_empty()).then_some(Request::Resume(resume))
+    }
+
+    pub fn take_answer(
+        &mut self,
+        context: &Context,
+        inventory: &mut Inventory,
+        (request, answer): (Request, Result<Answer>),
+        now: Instant,
+    ) -> Result<(), End> {
+        self.asking = false;
+        let answer = match answer {
+            Ok(answer) => answer,
+            Err(error) if error.is(faults::MEMBERSHIP_LOST) => return Err(End::Lost),
+            Err(error) => {
+                context.monitor.report("", &error);
+                self.at.rested = now + self.backoff.next(context);
+                match request {
+                    Request::Release(releases) => inventory.release_failed(releases),
+                    Request::GiveUp(_) | Request::Survey(_) => self.at.survey = now,
+                    Request::Resume(_) => self.at.resume = now,
+                    Request::Read(_) => self.poll_due = true,
+                    Request::MoveAside(_) => {}
+                }
+                return Ok(());
+            }
+        };
+        self.backoff = Backoff::default();
+        match (request, answer) {
+            (_, Answer::Page(mut page)) => {
+                (self.mark, self.time) = (Some(std::mem::take(&mut page.mark)), StoreTime(page.now, now));
+                lock(&context.paused).clone_from(&page.paused);
+                if page.reset {
+                    self.at.survey = now;
+                }
+                // A lane stays unread while another node has its rows locked; do not spin on it.
+                let stuck = !inventory.take_page(page, now) && inventory.plan_read(self.node, true, now).1;
+                self.fruitless_reads = if stuck { (self.fruitless_reads + 1).min(6) } else { 0 };
+                if stuck {
+                    self.at.rested = now + Duration::from_micros(500 << self.fruitless_reads);
+                }
+            }
+            (_, Answer::Resumed(resumed)) => {
+                let (next, found) = (resumed.next, !resumed.keys.is_empty());
+                let put_off = !inventory.take_resumed(resumed, now) && found;
+                let next = next.map(|next| if put_off { Duration::from_millis(10) } else { next });
+                self.at.resume = self.at.resume.min(after(next.unwrap_or(Duration::MAX)));
+            }
+            (_, Answer::Surveyed(survey)) => {
+                if !survey.settled {
+                    self.at.survey = self.at.survey.min(now + context.wiring.settings.heartbeat / 2);
+                }
+                if !inventory.hold_slots(survey.held, now) {
+                    return Err(End::Lost);
+                }
+            }
+            (Request::MoveAside(moves), Answer::Done) => {
+                inventory.moved(moves.len());
+                if moves.iter().any(|aside| aside.needs.is_some()) {
+                    context.wake(Wake::NODES);
+                }
+            }
+            (Request::GiveUp(_), Answer::Done) => context.store.announce(Wake::NODES),
+            (_, Answer::Done) => context.store.announce(Wake::MESSAGES),
+        }
+        Ok(())
+    }
+}
