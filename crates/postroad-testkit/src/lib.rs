@@ -8,3 +8,23 @@ mod waiting;
 
 pub use stores::{Kind, TestStore};
 pub use waiting::{eventually, patiently};
+
+/// Compiles and runs the code in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($page:ident $path:literal)*) => {$(
+            #[doc = include_str!(concat!("../../../", $path))]
+            mod $page {}
+        )*};
+    }
+
+    pages! {
+        readme "README.md"
+        deploys "docs/deploys.md"
+        handlers "docs/handlers.md"
+        messages "docs/messages.md"
+        nodes "docs/nodes.md"
+        testing "docs/testing.md"
+    }
+}

@@ -50,6 +50,8 @@ pub(super) struct Dispatcher {
     running: usize,
     /// The company that each running suspect allows.
     suspects: Vec<usize>,
+    /// The last step to start ran alone. Until it has committed, any crash would be blamed on it.
+    solitary: bool,
     pending: VecDeque<(Vec<Job>, Effects)>,
     pending_bytes: usize,
     committing: usize,
@@ -68,6 +70,7 @@ impl Dispatcher {
             deadline: None,
             running: 0,
             suspects: Vec::new(),
+            solitary: false,
             pending: VecDeque::new(),
             pending_bytes: 0,
             committing: 0,
@@ -162,11 +165,12 @@ impl Dispatcher {
         for queue in suspect.into_iter().chain(queues) {
             while let Some(company) = self.inventory.peek(queue).map(|ticket| ticket.company()) {
                 let allowed = self.suspects.iter().fold(company, |allowed, company| allowed.min(*company));
-                let uncommitted = company == 1 && (self.committing > 0 || !self.pending.is_empty());
+                let uncommitted =
+                    (company == 1 || self.solitary) && (self.committing > 0 || !self.pending.is_empty());
                 if self.running >= allowed || uncommitted || self.pending_bytes > PENDING_BYTES {
                     return;
                 }
-                self.running += 1;
+                (self.running, self.solitary) = (self.running + 1, company == 1);
                 self.suspects.extend((company < usize::MAX).then_some(company));
                 let (worker, time) = (self.worker.clone(), self.fetcher.time);
                 let jobs = self.inventory.start(queue, time.now());

@@ -3,3 +3,4 @@
 mod commands;
 mod databases;
 mod engine;
+mod manual;
