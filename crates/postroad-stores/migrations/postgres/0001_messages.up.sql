@@ -280,6 +280,16 @@ begin
     return next;
 end $$;
 
+-- After a handler's own COMMIT or ROLLBACK the rest of its step would commit statement by statement. The
+-- setting is local to the transaction that the step began.
+create function postroad.check_step() returns void language plpgsql volatile as $$
+begin
+    if current_setting('postroad_step.open', true) is distinct from 'on' then
+        raise exception 'the handler ended its step''s transaction with a COMMIT or ROLLBACK of its own'
+            using errcode = 'in_failed_sql_transaction';
+    end if;
+end $$;
+
 -- The fence: the last statement of a step. It raises an error unless the node still holds everything.
 create function postroad.finish(
     me bigint, lanes bigint[], seqs bigint[], ids uuid[], slots bigint[], epochs bigint[]

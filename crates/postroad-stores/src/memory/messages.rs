@@ -39,7 +39,7 @@ impl Messages for Memory {
     async fn send(&self, letters: &[Letter], within: Option<&mut AnyConnection>) -> Result<Vec<Sent>> {
         alone(within)?;
         self.call(|tables| {
-            let sending = tables.prepare(letters.iter(), 0)?;
+            let sending = tables.prepare(letters.iter(), 0, &[])?;
             Ok(tables.store(sending))
         })
         .await
@@ -111,14 +111,22 @@ struct Sending {
 }
 
 impl Tables {
-    fn prepare<'a>(&self, letters: impl Iterator<Item = &'a Letter>, freed: usize) -> Result<Sending> {
+    fn prepare<'a>(
+        &self,
+        letters: impl Iterator<Item = &'a Letter>,
+        freed: usize,
+        cancels: &[MessageId],
+    ) -> Result<Sending> {
         let now = self.now;
         let live = self.bindings.iter().filter(|(_, retired)| !retired);
         let bindings: Vec<_> = live.map(|(binding, _)| binding.clone()).collect();
         let routed: Vec<_> = letters.map(|letter| copies::route(letter, &bindings)).collect();
         let given = routed.iter().filter_map(|r| Some((r.given_id()?, now.plus(r.letter.remember?))));
-        let seen: Vec<_> =
-            given.filter(|(id, _)| self.seen.get(id).is_none_or(|until| *until <= now)).collect();
+        let replaces = |id: &MessageId| {
+            cancels.contains(id) && self.timers.values().any(|row| !row.message.ran && row.message.id == *id)
+        };
+        let is_new = |id: &MessageId| self.seen.get(id).is_none_or(|until| *until <= now) || replaces(id);
+        let seen: Vec<_> = given.filter(|(id, _)| is_new(id)).collect();
         let (rows, sent) =
             copies::rows(&routed, seen.iter().map(|(id, _)| *id).collect::<BTreeSet<_>>(), now);
         let row = |new: copies::NewRow<'_>| {
@@ -172,7 +180,10 @@ impl Tables {
         let cancelled: Vec<_> =
             self.timers.extract_if(.., |_, row| !row.message.ran && ids.contains(&row.message.id)).collect();
         let count = cancelled.len();
-        cancelled.into_iter().for_each(|(_, row)| self.record_removal(row, "cancelled"));
+        for (_, row) in cancelled {
+            self.used -= self.seen.remove(&row.message.id).map_or(0, |_| RECORD_BYTES);
+            self.record_removal(row, "cancelled");
+        }
         count
     }
 
@@ -185,15 +196,14 @@ impl Tables {
             let row = self.held(node, receipt).ok_or_else(lost)?;
             freed += if *outcome == Outcome::Done { row.charged } else { 0 };
         }
-        let sending = self.prepare(steps.iter().flat_map(|step| &step.letters), freed)?;
+        let cancels: Vec<_> = steps.iter().flat_map(|step| &step.cancels).copied().collect();
+        let sending = self.prepare(steps.iter().flat_map(|step| &step.letters), freed, &cancels)?;
         outcomes().for_each(|(receipt, outcome)| self.settle(receipt, outcome));
-        for step in steps {
-            self.cancel(&step.cancels);
-            for reply in &step.replies {
-                self.forget_reply(reply.request);
-                self.used += reply_bytes(reply);
-                self.replies.insert(reply.request, (self.now.plus(REPLY_RETENTION), reply.clone()));
-            }
+        self.cancel(&cancels);
+        for reply in steps.iter().flat_map(|step| &step.replies) {
+            self.forget_reply(reply.request);
+            self.used += reply_bytes(reply);
+            self.replies.insert(reply.request, (self.now.plus(REPLY_RETENTION), reply.clone()));
         }
         Ok(self.store(sending))
     }

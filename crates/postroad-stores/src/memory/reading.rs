@@ -17,7 +17,9 @@ impl Reading for Memory {
 
     async fn load(&self, held: &[Receipt]) -> Result<Vec<Option<Payload>>> {
         self.call(|tables| {
-            let row = |receipt: &Receipt| tables.messages.get(&(receipt.lane, receipt.seq));
+            let row = |receipt: &Receipt| {
+                tables.messages.get(&(receipt.lane, receipt.seq)).filter(|row| row.message.id == receipt.id)
+            };
             Ok(held.iter().map(|receipt| row(receipt)?.message.payload.clone()).collect())
         })
         .await

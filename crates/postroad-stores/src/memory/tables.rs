@@ -165,8 +165,11 @@ impl Tables {
             self.replies.extract_if(.., |_, (until, _)| *until <= now).take(limit).collect();
         self.used -=
             seen * RECORD_BYTES + replies.iter().map(|(_, (_, reply))| reply_bytes(reply)).sum::<usize>();
-        self.nodes.retain(|_, node| node.until.is_none_or(|until| until > now));
-        self.removals.retain(|removal| removal.at > now.minus(REMOVAL_RETENTION));
-        seen.max(replies.len())
+        let forgotten = |_: &_, node: &mut NodeRow| node.until.is_some_and(|until| until <= now);
+        let nodes = self.nodes.extract_if(.., forgotten).take(limit).count();
+        let old = self.removals.iter().take_while(|removal| removal.at <= now.minus(REMOVAL_RETENTION));
+        let removals = old.take(limit).count();
+        self.removals.drain(..removals);
+        seen.max(replies.len()).max(nodes).max(removals)
     }
 }

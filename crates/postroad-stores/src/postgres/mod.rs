@@ -133,6 +133,10 @@ impl Driver for Postgres {
         {
             wire::Part::add_to(part, &mut page);
         }
+        // A claim gives its rows in the order of their pages.
+        for lane in page.messages.chunk_by_mut(|a, b| a.lane == b.lane) {
+            lane.sort_by_key(|message| message.seq);
+        }
         let server = |mark: &str| mark.split('/').next().map(str::to_owned);
         page.reset = read.since.as_deref().is_some_and(|since| server(since) != server(&page.mark));
         advance_followed(&mut page, read);
@@ -160,7 +164,8 @@ impl Driver for Postgres {
         }
         let generation = server.generation.load(Relaxed);
         // Named for the node, so that eviction ends it: a frozen listener would hold back vacuum.
-        let options = server.connect_options().await?.application_name(&format!("postroad:{node}:listener"));
+        let options = timed(server.deadline, "the password", server.connect_options()).await?;
+        let options = options.application_name(&format!("postroad:{node}:listener"));
         let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
         let pool = pool.connect_lazy_with(options);
         let mut listener = timed(server.deadline, "LISTEN", async {

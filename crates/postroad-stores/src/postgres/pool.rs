@@ -15,6 +15,8 @@ use crate::sql::{Access, FromRow, Param, Session, failed, params, timed};
 
 /// Statistics about a queue's tables are wrong most of the time, so the planner is left no choice.
 const OWN_SETTINGS: [&str; 3] = ["enable_seqscan", "enable_bitmapscan", "jit"];
+/// It takes no snapshot, so the handler can still choose an isolation level.
+const BEGIN_STEP: &str = "begin; set local postroad_step.open = 'on';";
 /// A connection that has been idle for longer is tried before use.
 const TRUSTED_IDLE: Duration = Duration::from_secs(3);
 
@@ -61,7 +63,7 @@ impl Pool {
 
     pub async fn session(self: &Arc<Self>, access: Access) -> Result<Box<dyn Session>> {
         let checkout = timed(self.server.deadline, "a connection", self.begin(access)).await?;
-        Ok(Box::new(PgSession::own(&self.server, checkout)))
+        Ok(Box::new(PgSession::own(&self.server, checkout, access)))
     }
 
     /// Runs one statement in a session of its own.
@@ -88,7 +90,7 @@ impl Pool {
 
         let mut sql = String::new();
         let in_transaction = server.pooled || !matches!(access, Access::Read | Access::Statement);
-        let begin = if is_step { "begin;" } else { "begin isolation level read committed;" };
+        let begin = if is_step { BEGIN_STEP } else { "begin isolation level read committed;" };
         if server.pooled || link.dressed != Some((node, is_step)) {
             link.name = format!("postroad:{node}:{:x};", link.nonce);
             // Behind a pooler nothing may outlast the transaction, and sqlx's statements work only inside one.

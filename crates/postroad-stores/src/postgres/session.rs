@@ -16,9 +16,13 @@ use super::wire;
 use crate::copies::NewRow;
 use crate::sql::*;
 
+const CHECK_STEP: &str = "postroad.check_step()";
+
 pub(super) struct PgSession<'c> {
     server: Arc<Server>,
     holder: Holder<'c>,
+    /// A handler may have ended the transaction, so nothing is written without `CHECK_STEP`.
+    unchecked: bool,
 }
 
 enum Holder<'c> {
@@ -28,8 +32,9 @@ enum Holder<'c> {
 }
 
 impl<'c> PgSession<'c> {
-    pub fn own(server: &Arc<Server>, checkout: Checkout) -> Self {
-        Self { server: server.clone(), holder: Holder::Own(Box::new(checkout)) }
+    pub fn own(server: &Arc<Server>, checkout: Checkout, access: Access) -> Self {
+        let holder = Holder::Own(Box::new(checkout));
+        Self { server: server.clone(), holder, unchecked: access == Access::Step }
     }
 
     pub async fn borrow(
@@ -44,7 +49,7 @@ impl<'c> PgSession<'c> {
         } else {
             Holder::Borrowed(connection)
         };
-        Ok(Self { server: server.clone(), holder })
+        Ok(Self { server: server.clone(), holder, unchecked: false })
     }
 
     fn raw(&mut self) -> &mut PgConnection {
@@ -99,6 +104,17 @@ impl<'c> PgSession<'c> {
         result
     }
 
+    /// Checks in a round trip of its own. The usual statements of a step carry the check with them instead,
+    /// except behind a pooler, where no prepared statement is safe outside a transaction.
+    async fn check_step(&mut self, carried: bool) -> Result<()> {
+        if self.unchecked && (self.server.pooled || !carried) {
+            self.unchecked = false;
+            self.send(self.server.translate(&format!("select {CHECK_STEP}")), None, self.server.deadline)
+                .await?;
+        }
+        Ok(())
+    }
+
     async fn end(&mut self, sql: String) -> Result<()> {
         self.send(sql, None, self.server.deadline).await?;
         if let Holder::Own(checkout) = &mut self.holder {
@@ -115,6 +131,8 @@ impl Session for PgSession<'_> {
     }
 
     async fn run(&mut self, sql: &str, params: &[Param<'_>]) -> Result<(Vec<Row>, usize)> {
+        // A query writes nothing, or is the fence.
+        self.check_step(sql.starts_with("select")).await?;
         self.send(self.server.translate(sql), Some(wire::arguments(params)?), self.server.deadline).await
     }
 
@@ -123,15 +141,18 @@ impl Session for PgSession<'_> {
     }
 
     async fn insert(&mut self, table: &str, rows: &[&NewRow<'_>]) -> Result<()> {
+        self.check_step(true).await?;
         let (mut sql, arguments) = wire::insert(table, rows)?;
         let borrowed = !matches!(self.holder, Holder::Own(_));
         if borrowed {
             sql = format!("with stored as ({sql}) select pg_current_xact_id()::text");
+        } else if std::mem::take(&mut self.unchecked) {
+            sql = format!("with stored as ({sql}) select {CHECK_STEP}");
         }
         let (mut answer, _) =
             self.send(self.server.translate(&sql), Some(arguments), self.server.deadline).await?;
         // We will not see the user's commit, so the errands watch for it.
-        if let Some(row) = answer.first_mut() {
+        if borrowed && let Some(row) = answer.first_mut() {
             let wake = if table == "timers" { Wake::TIMERS } else { Wake::MESSAGES };
             self.server.requests.watch(row.get()?, wake);
         }
@@ -150,13 +171,15 @@ impl Session for PgSession<'_> {
             }
         };
         // COMMIT alone would report success for a transaction that has failed; the fence before it does not.
+        let select = if self.unchecked { format!("select {CHECK_STEP},") } else { "select".into() };
         match fence {
             Some(fence) if in_transaction && fence.removed.len() <= 1 => {
-                return self
-                    .end(self.server.translate(&format!("{}; commit", wire::fence_text(fence))))
-                    .await;
+                let sql = format!("{select} {}; commit", wire::fence_text(fence));
+                return self.end(self.server.translate(&sql)).await;
             }
-            Some(fence) => drop(self.run(wire::FENCE, &wire::fence_params(fence)).await?),
+            Some(fence) => {
+                self.run(&format!("{select} {}", wire::FENCE), &wire::fence_params(fence)).await?;
+            }
             None => {}
         }
         if in_transaction { self.end("commit".into()).await } else { Ok(()) }

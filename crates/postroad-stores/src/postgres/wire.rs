@@ -128,7 +128,7 @@ impl PgHasArrayType for Time {
     }
 }
 
-pub(super) const FENCE: &str = "select postroad.finish($1, $2, $3, $4, $5, $6)";
+pub(super) const FENCE: &str = "postroad.finish($1, $2, $3, $4, $5, $6)";
 
 pub(super) fn fence_params(fence: &Fence) -> [Param<'static>; 6] {
     [
@@ -151,7 +151,7 @@ pub(super) fn fence_text(fence: &Fence) -> String {
         Param::Ids(ids) => array(&ids),
         _ => fence.node.to_string(),
     });
-    format!("select postroad.finish({})", values.join(", "))
+    format!("postroad.finish({})", values.join(", "))
 }
 
 /// A row of the function `read`.

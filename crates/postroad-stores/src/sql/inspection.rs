@@ -18,6 +18,12 @@ fn table(shelf: Shelf) -> &'static str {
     }
 }
 
+/// Adds a parameter, and returns its placeholder.
+fn bind<'a>(params: &mut Vec<Param<'a>>, param: impl Into<Param<'a>>) -> String {
+    params.push(param.into());
+    format!("${}", params.len())
+}
+
 /// A condition with only the parts that the filter sets, so that each kind of filter gets its own plan.
 fn condition<'a>(filter: &'a Filter, time: &str) -> (String, Vec<Param<'a>>) {
     let parts = [
@@ -29,8 +35,7 @@ fn condition<'a>(filter: &'a Filter, time: &str) -> (String, Vec<Param<'a>>) {
     ];
     let (mut sql, mut params) = ("true".to_owned(), Vec::new());
     for (test, param) in parts.into_iter().filter_map(|(test, param)| Some((test, param?))) {
-        params.push(param);
-        sql.push_str(&format!(" and m.{test} ${}", params.len()));
+        sql.push_str(&format!(" and m.{test} {}", bind(&mut params, param)));
     }
     (sql, params)
 }
@@ -119,13 +124,12 @@ impl Inspection for SqlStore {
             Shelf::Dead => ("false".into(), "m.held_seq is not null, m.ran, 0, 0"),
         };
         let (condition, mut params) = shelf_condition(shelf, filter);
-        params.extend([Param::from(after), Param::from(limit)]);
         let sql = format!(
-            "select {claimed}, {} from postroad.{} m where {condition} and m.seq > ${} order by m.seq limit ${}",
+            "select {claimed}, {} from postroad.{} m where {condition} and m.seq > {} order by m.seq limit {}",
             stored_columns(state, limit == 1),
             table(shelf),
-            params.len() - 1,
-            params.len()
+            bind(&mut params, after),
+            bind(&mut params, limit)
         );
         let rows = self.query::<(bool, Stored)>(Access::Read, &sql, &params).await?;
         Ok(rows
@@ -145,15 +149,16 @@ impl Inspection for SqlStore {
     }
 
     async fn purge(&self, shelf: Shelf, filter: &Filter, limit: usize) -> Result<usize> {
-        let (condition, params) = shelf_condition(shelf, filter);
+        let (condition, mut params) = shelf_condition(shelf, filter);
         let (unclaimed, holding) = match shelf {
             Shelf::Queued => (format!("not {}", claimed()), "case when lane < 0 then lane end"),
             Shelf::Timers => ("true".into(), "case when false then lane end"),
             Shelf::Dead => ("true".into(), "case when held_seq is not null then key_lane end"),
         };
         let sql = format!(
-            "select lane, seq, {holding} from postroad.{} m where {condition} and {unclaimed} limit {limit} for update",
-            table(shelf)
+            "select lane, seq, {holding} from postroad.{} m where {condition} and {unclaimed} limit {} for update",
+            table(shelf),
+            bind(&mut params, limit)
         );
         let mut session = self.driver.session(Access::Patient).await?;
         let (mut lanes, mut keys) = (BTreeMap::<Lane, Vec<i64>>::new(), Vec::new());
@@ -180,10 +185,11 @@ impl Inspection for SqlStore {
     }
 
     async fn replay(&self, filter: &Filter, limit: usize) -> Result<usize> {
-        let (condition, params) = shelf_condition(Shelf::Dead, filter);
+        let (condition, mut params) = shelf_condition(Shelf::Dead, filter);
         let sql = format!(
             "select seq, held_seq, key_lane from postroad.dead_letters m where {condition}
-             order by seq limit {limit} for update"
+             order by seq limit {} for update",
+            bind(&mut params, limit)
         );
         let mut session = self.driver.session(Access::Patient).await?;
         let dead: Vec<(i64, Option<i64>, Option<Lane>)> = session.query(&sql, &params).await?;
@@ -210,11 +216,11 @@ impl Inspection for SqlStore {
     }
 
     async fn removals(&self, filter: &Filter, limit: usize) -> Result<Vec<Removal>> {
-        let (condition, params) = condition(filter, "due");
+        let (condition, mut params) = condition(filter, "due");
         let sql = format!(
             "select due, reason, id, queue, type from postroad.removals m where {condition}
              order by seq desc limit {}",
-            limit.min(i32::MAX as usize)
+            bind(&mut params, limit)
         );
         let rows = self.query(Access::Read, &sql, &params).await?;
         Ok(rows

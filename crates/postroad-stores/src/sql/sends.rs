@@ -73,6 +73,9 @@ pub(super) async fn cancel(session: &mut (dyn Session + '_), ids: &[MessageId]) 
     if seqs.is_empty() {
         return Ok(0);
     }
+    // Or a timer that is sent to replace one of these would be dropped as its duplicate.
+    let sql = "delete from postroad.seen where id in (select id from postroad.timers where seq = any($1))";
+    session.execute(sql, params![seqs.clone()]).await?;
     remove(session, "timers", "seq = any($1)", params![seqs], "cancelled").await
 }
 

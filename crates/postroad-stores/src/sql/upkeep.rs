@@ -51,11 +51,12 @@ impl Upkeep for SqlStore {
             ("nodes", "id", "until", now),
             ("removals", "seq", "due", now.minus(REMOVAL_RETENTION)),
         ] {
+            // As an array, or the planner may scan the whole table and run the subquery for each row.
             let sql = format!(
-                "delete from postroad.{table} where {key} in (
+                "delete from postroad.{table} where {key} = any(array(
                      select {key} from postroad.{table} where {time} <= $1 order by {time} limit $2
                      for update skip locked
-                 )"
+                 ))"
             );
             most = most.max(self.execute(&sql, params![before, limit]).await?);
         }

@@ -31,6 +31,7 @@ enum Holder<'c> {
 /// Rewrites a PostgreSQL statement with `count` parameters. Arrays are JSON, and the time is one more parameter.
 pub(super) fn translate(sql: &str, count: usize) -> String {
     let mut sql = sql.replace("postroad.now()", &format!("${}", count + 1)).replace("postroad.", "postroad_");
+    sql = sql.replace("= any(array(", "in (select * from (");
     for (open, close, new_open, new_close) in [
         ("= any(", ")", "in (select value from json_each(", "))"),
         ("unnest(", ") as value", "json_each(", ")"),
