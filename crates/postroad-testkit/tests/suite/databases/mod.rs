@@ -1,1 +1,3 @@
 //! The stores: their contract, and how databases fail.
+
+mod contract;
