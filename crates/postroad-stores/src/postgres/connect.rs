@@ -1,12 +1,13 @@
 //! What is known about the server, and how to connect to it.
 
 use std::str::FromStr;
-use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
 use postroad_core::{Entropy, Error, Result, faults};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, Connection, PgConnection, Row};
+use tokio::sync::watch;
 
 use super::errands::Requests;
 use crate::StoreOptions;
@@ -29,7 +30,7 @@ pub(super) struct Server {
     /// The node that this process is, or 0. Connections carry it in their names.
     pub node: AtomicI64,
     /// Grows when a connection shows that all the others may be dead or lead to an old primary.
-    pub generation: AtomicU64,
+    pub generation: watch::Sender<u64>,
     pub requests: Requests,
 }
 
@@ -71,7 +72,7 @@ impl Server {
             pooled: false,
             sender: format!("{:x}", Entropy::default().bits()),
             node: AtomicI64::new(0),
-            generation: AtomicU64::new(0),
+            generation: watch::Sender::new(0),
             requests: Requests::default(),
         };
         let checked = timed(options.deadline, "a connection", server.check(pooler)).await;

@@ -162,7 +162,7 @@ impl Driver for Postgres {
         if server.pooled {
             return Err(faults::NO_NOTIFICATIONS.error("the store is behind a pooler, so this node polls"));
         }
-        let generation = server.generation.load(Relaxed);
+        let mut generation = server.generation.subscribe();
         // Named for the node, so that eviction ends it: a frozen listener would hold back vacuum.
         let options = timed(server.deadline, "the password", server.connect_options()).await?;
         let options = options.application_name(&format!("postroad:{node}:listener"));
@@ -176,8 +176,12 @@ impl Driver for Postgres {
         })
         .await?;
         wake(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS);
-        while generation == server.generation.load(Relaxed) {
-            let Ok(received) = tokio::time::timeout(LISTENER_CHECK, listener.try_recv()).await else {
+        loop {
+            let received = tokio::select! {
+                _ = generation.changed() => break,
+                received = tokio::time::timeout(LISTENER_CHECK, listener.try_recv()) => received,
+            };
+            let Ok(received) = received else {
                 let ping = async { sqlx::raw_sql("").execute(&mut listener).await.map_err(failed) };
                 timed(server.deadline, "the listener", ping).await?;
                 continue;

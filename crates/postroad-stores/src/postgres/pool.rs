@@ -134,7 +134,7 @@ impl Pool {
     /// A connection that looks alive: for choice, one that last served the same purpose.
     async fn link(&self, is_step: bool) -> Result<Link> {
         loop {
-            let generation = self.server.generation.load(Relaxed);
+            let generation = *self.server.generation.borrow();
             let idle = {
                 let mut idle = lock(&self.idle);
                 idle.retain(|link| link.generation == generation);
@@ -166,7 +166,11 @@ impl Pool {
     /// Retires all present connections if this one's error says that they are no good either.
     fn note(&self, link: &Link, error: &Error) {
         if error.is(faults::STORE_UNAVAILABLE) {
-            self.server.generation.fetch_max(link.generation + 1, Relaxed);
+            self.server.generation.send_if_modified(|present| {
+                let retires = *present == link.generation;
+                *present += u64::from(retires);
+                retires
+            });
         }
     }
 

@@ -1,20 +1,24 @@
 //! The one connection that writes, and the few that read.
 
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI64};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use postroad_core::{Result, Timestamp, faults, lock, scope};
+use postroad_core::{Result, Timestamp, after, faults, lock, scope};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteSynchronous};
 use sqlx::{ConnectOptions, Connection, SqliteConnection};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 use crate::StoreOptions;
 use crate::sql::{failed, timed};
 
 const READERS: usize = 4;
-const WAL_BYTES: &str = "16777216";
+const WAL_BYTES: u64 = 16 << 20;
+/// How long writing may stand still for readers to leave a WAL that has outgrown its size.
+const WAL_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub(super) struct Connections {
@@ -23,6 +27,9 @@ pub(super) struct Connections {
     pub clock_shift: AtomicI64,
     /// A send was made in a transaction that is not ours.
     pub lent: Notify,
+    wal: OnceLock<PathBuf>,
+    /// The size of the WAL when it last could not be emptied.
+    wal_stuck_at: AtomicU64,
     readers: Kind,
     writer: Kind,
     /// The step that has the writer.
@@ -69,7 +76,7 @@ impl Connections {
                 .create_if_missing(options.migrate)
                 .synchronous(SqliteSynchronous::Full)
                 .pragma("fullfsync", "on")
-                .pragma("journal_size_limit", WAL_BYTES)
+                .pragma("journal_size_limit", WAL_BYTES.to_string())
                 // Short, and then repeated: SQLite's own waits grow until a busy writer starves us.
                 .busy_timeout(Duration::from_millis(10))
                 .row_buffer_size(1024)
@@ -77,6 +84,8 @@ impl Connections {
             deadline: options.deadline,
             clock_shift: AtomicI64::new(0),
             lent: Notify::new(),
+            wal: OnceLock::new(),
+            wal_stuck_at: AtomicU64::new(0),
             readers: kind(READERS),
             writer: kind(1),
             writing_step: Mutex::default(),
@@ -132,6 +141,9 @@ impl Connections {
             };
             let mut checkout =
                 Checkout { connections: self.clone(), link: Some(link), writes, ended: false, _permit };
+            if writes {
+                self.bound_wal(checkout.connection()).await?;
+            }
             // Immediate, since a transaction that has read cannot wait for the write lock.
             let begin = if writes { "begin immediate" } else { "begin" };
             // Through sqlx, so that a handler's own `begin` makes a savepoint; we end it ourselves.
@@ -146,6 +158,27 @@ impl Connections {
             Ok(checkout)
         })
         .await
+    }
+
+    /// SQLite reuses its WAL only at a moment when nobody reads it, and readers that overlap leave none.
+    async fn bound_wal(&self, writer: &mut SqliteConnection) -> Result<()> {
+        let wal = self.wal.get_or_init(|| super::beside(self.options.get_filename(), "-wal"));
+        let size = wal.metadata().map_or(0, |file| file.len());
+        // Behind a reader that stays, writers pause only once for each further `WAL_BYTES`.
+        if size <= self.wal_stuck_at.fetch_min(size, Relaxed) + WAL_BYTES {
+            return Ok(());
+        }
+        let give_up = after(WAL_PATIENCE);
+        while Instant::now() < give_up {
+            let checkpoint = sqlx::query_scalar("pragma wal_checkpoint(truncate)").fetch_all(&mut *writer);
+            let blocked: Option<Vec<bool>> = unless_busy(checkpoint.await).await?;
+            if blocked.is_some_and(|blocked| blocked == [false]) {
+                self.wal_stuck_at.store(0, Relaxed);
+                return Ok(());
+            }
+        }
+        self.wal_stuck_at.store(size, Relaxed);
+        Ok(())
     }
 
     async fn connect(&self) -> sqlx::Result<Link> {

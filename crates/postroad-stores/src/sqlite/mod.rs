@@ -5,7 +5,7 @@ mod read;
 mod session;
 
 use std::fs::{File, TryLockError};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -63,11 +63,16 @@ fn connect_options(options: &StoreOptions) -> Result<SqliteConnectOptions> {
     }
 }
 
+/// A file that belongs to the database: the same one, by whatever link the database is named.
+fn beside(database: &Path, suffix: &str) -> PathBuf {
+    let mut file = database.canonicalize().unwrap_or_else(|_| database.into()).into_os_string();
+    file.push(suffix);
+    file.into()
+}
+
 pub(crate) fn remove(options: &StoreOptions) -> Result<()> {
-    let path = connect_options(options)?.get_filename().as_os_str().to_owned();
-    for suffix in ["", "-wal", "-shm", "-node"] {
-        let mut file = path.clone();
-        file.push(suffix);
+    let parsed = connect_options(options)?;
+    for file in ["", "-wal", "-shm", "-node"].map(|suffix| beside(parsed.get_filename(), suffix)) {
         if let Err(error) = std::fs::remove_file(&file)
             && error.kind() != std::io::ErrorKind::NotFound
         {
@@ -89,10 +94,7 @@ impl Sqlite {
         let connections = Connections::open(parsed, options).await.map_err(|error| {
             error.fault().error(format!("cannot open {options}: {}", error.message())).because(error)
         })?;
-        // Every path to the file must lead to the same lock.
-        let mut node_file = path.canonicalize().unwrap_or(path).into_os_string();
-        node_file.push("-node");
-        Ok(Arc::new(Self { connections, node_file: node_file.into(), node_lock: Mutex::default() }))
+        Ok(Arc::new(Self { connections, node_file: beside(&path, "-node"), node_lock: Mutex::default() }))
     }
 }
 
