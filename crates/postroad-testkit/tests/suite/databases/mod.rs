@@ -1,3 +1,13 @@
 //! The stores: their contract, and how databases fail.
 
+mod access;
+mod connections;
 mod contract;
+mod from_sql;
+mod migrations;
+mod plans;
+mod races;
+mod recovery;
+mod shop;
+mod sqlite;
+mod transactions;

@@ -1,0 +1,189 @@
+//! Connections to PostgreSQL that are cut, go silent, or pass through a pooler.
+
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use postroad::{App, Bus, Node, Outgoing, Priority, Result, Step, StoreOptions, faults};
+use postroad_core::Lane;
+use postroad_testkit::conformance::address;
+use postroad_testkit::eventually;
+use postroad_testkit::servers::{PgBouncer, Proxy};
+
+use super::shop::*;
+
+const LISTENER: &str = "application_name ~ ':listener$' and query ^@ 'LISTEN' and state = 'idle'";
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn work_that_nobody_announced_starts_by_polling() {
+    let Some(db) = Db::shared().await else { return };
+    let _node = shop().start(&db.url).await.unwrap();
+    db.until_session(true, LISTENER).await;
+    db.sql("select postroad.send('q', 'job', '0'), postroad.send('q', 'job', '1', key => 'k')").await;
+    db.assert_done(2).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn sends_wake_a_node_that_never_polls_even_after_its_listener_was_cut() {
+    let Some(db) = Db::shared().await else { return };
+    let _node = shop().poll_interval(DAY).start(&db.url).await.unwrap();
+    let bus = db.bus().await;
+    for first in [0, 3] {
+        db.until_session(true, LISTENER).await;
+        bus.send(Job(first)).await.unwrap();
+        db.assert_done(first + 1).await;
+        let mut tx = db.postgres().begin().await.unwrap();
+        bus.within(&mut tx).send(Job(first + 1)).await.unwrap();
+        tx.commit().await.unwrap();
+        db.assert_done(first + 2).await;
+        let others = format!("pg_stat_activity where datname = current_database() and {LISTENER}");
+        if first == 0 {
+            db.sql(&format!("select pg_terminate_backend(pid, 60000) from {others}")).await;
+        }
+        db.sql(&format!("select postroad.send('q', 'job', '{}', notify => true)", first + 2)).await;
+        db.assert_done(first + 3).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_connection_that_is_lost_during_commit_repeats_no_effect_and_no_follow_up() {
+    let Some(db) = Db::shared().await else { return };
+    let (bus, proxy) = (db.bus().await, Proxy::start(db.server().port()));
+    let node = shop().start(proxy.url(&db.url)).await.unwrap();
+    for n in 0..8 {
+        let (arrives, in_transaction, keyed) = (n & 1 > 0, n & 2 > 0, n & 4 > 0);
+        if arrives {
+            proxy.lose_answer_to(b"; commit")
+        } else {
+            proxy.lose_request(b"; commit")
+        }
+        let message: Outgoing = if in_transaction { Job(n).into() } else { Relay(n).into() };
+        bus.send(if keyed { message.key("k") } else { message }).await.unwrap();
+        node.until_idle().await.unwrap();
+        assert_eq!(proxy.tripped() as i64, n + 1);
+    }
+    let effects =
+        async |name| db.sql(&format!("select n from effects where type = '{name}' order by n")).await;
+    assert_eq!(effects("job").await, "2,3,6,7");
+    assert_eq!(effects("follow-up").await, "0,1,2,3,4,5,6,7");
+    assert_eq!(db.sql("select distinct attempt from effects").await, "1");
+    eventually("each loss is reported", async || {
+        seen(&node, faults::STORE_UNAVAILABLE) >= 8 && seen(&node, faults::CLAIM_LOST) == 4
+    })
+    .await;
+    assert_eq!(seen(&node, faults::STEP_FAILED), 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn messages_whose_claim_was_never_answered_still_run() {
+    let Some(db) = Db::shared().await else { return };
+    let proxy = Proxy::start(db.server().port());
+    let urgent = (0..3).map(|n| Outgoing::new(&Job(n)).priority(Priority::High));
+    db.bus().await.send_all(urgent).await.unwrap();
+    // Only a read names a lane of this priority.
+    proxy.lose_answer_to(&Lane::open(&address("job"), Priority::High).0.to_be_bytes());
+    let node = shop().start(proxy.url(&db.url)).await.unwrap();
+    db.assert_done(3).await;
+    assert_eq!((proxy.tripped(), seen(&node, faults::STORE_UNAVAILABLE)), (1, 1));
+}
+
+fn impatient(url: String) -> StoreOptions {
+    StoreOptions::new(url).deadline(Duration::from_secs(3)).max_connections(10)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_node_whose_connections_go_silent_gives_them_up_and_regains_its_pool() {
+    let Some(db) = Db::shared().await else { return };
+    let (bus, proxy) = (db.bus().await, Proxy::start(db.server().port()));
+    let app = shop().heartbeat(QUICK_BEAT, Duration::from_secs(6));
+    let node = app.start(impatient(proxy.url(&db.url))).await.unwrap();
+    bus.send_all(jobs(0..12)).await.unwrap();
+    db.assert_done(12).await;
+    db.until_beats(1).await;
+    proxy.silence();
+    bus.send_all(jobs(12..24)).await.unwrap();
+    db.assert_done(24).await;
+    until_seen(&node, faults::HEARTBEAT_FAILED).await;
+    db.until_beats(1).await;
+    let for_steps = async || try_join_all((0..3).map(|_| node.bus().store().begin())).await.is_ok();
+    eventually("every connection for steps can be had", for_steps).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_send_with_no_answer_fails_at_its_deadline_and_its_locks_go() {
+    let Some(db) = Db::shared().await else { return };
+    let proxy = Proxy::start(db.server().port());
+    db.bus().await.close().await;
+    let bus = Bus::connect(impatient(proxy.url(&db.url))).await.unwrap();
+    let message = Outgoing::new(&Job(0)).id("once").key("the needle");
+    proxy.stall_answer_to(b"the needle");
+    assert!(bus.send(message.clone()).await.unwrap_err().is(faults::STORE_UNAVAILABLE));
+    assert_eq!(bus.metrics().faults(faults::STORE_UNAVAILABLE), 1);
+    db.until_session(false, "state = 'idle in transaction' and application_name ^@ 'postroad:'").await;
+    assert!(!bus.send(message).await.unwrap().duplicate);
+}
+
+/// Starts a node at `url`, and cuts it off in the middle of a job that holds a lock on `effects`.
+async fn frozen(db: &Db, url: &str) -> (Node, Proxy) {
+    async fn stuck(Job(n): Job, step: &mut Step) -> Result {
+        record(n, step).await?;
+        std::future::pending().await
+    }
+    db.sql("create unique index on effects (type, n)").await;
+    let proxy = Proxy::start(db.server().port());
+    let app = App::new("shop").handle(stuck).heartbeat(QUICK_BEAT, Duration::from_secs(2));
+    let node = app.start(proxy.url(url)).await.unwrap();
+    node.bus().send(Job(0)).await.unwrap();
+    db.until_session(true, "state = 'idle in transaction' and query ^@ 'insert into effects'").await;
+    db.until_session(true, LISTENER).await;
+    proxy.refuse(true);
+    proxy.silence();
+    (node, proxy)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_frozen_listener_holds_back_neither_senders_nor_vacuum_nor_row_locks() {
+    let Some(db) = Db::shared().await else { return };
+    let _frozen = frozen(&db, &db.url).await;
+    let its_sessions =
+        format!("application_name ^@ 'postroad:{}:'", db.sql("select id from postroad.nodes").await);
+    // More than the sockets between can hold.
+    db.sql("select pg_notify('postroad.wake', n || repeat(' ', 7000)) from generate_series(1, 1500) n").await;
+    db.bus().await.send_all(jobs(1..6)).await.unwrap();
+    let node = shop().heartbeat(QUICK_BEAT, DAY).start(&db.url).await.unwrap();
+    db.assert_done(6).await;
+    db.until_session(false, &its_sessions).await;
+    db.until("pg_notification_queue_usage() < 0.0001").await;
+    assert_eq!((seen(&node, faults::NODE_EVICTED), seen(&node, faults::TRANSACTIONS_NOT_ENDED)), (1, 0));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_node_of_another_role_is_evicted_and_its_open_transactions_are_reported() {
+    let Some(db) = Db::shared().await else { return };
+    let (first, second) = (db.node_role("first").await, db.node_role("second").await);
+    let (_frozen, proxy) = frozen(&db, &first).await;
+    let node = shop().heartbeat(QUICK_BEAT, DAY).start(second).await.unwrap();
+    until_seen(&node, faults::NODE_EVICTED).await;
+    assert_eq!(seen(&node, faults::TRANSACTIONS_NOT_ENDED), 1);
+    db.until_session(true, "wait_event_type = 'Lock'").await;
+    proxy.cut();
+    db.assert_done(1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn nodes_work_through_a_pooler_that_changes_their_sessions_and_say_that_they_poll() {
+    let Some(db) = Db::shared().await else { return };
+    let Some(pooler) = PgBouncer::start(db.server()) else { return };
+    let nodes =
+        try_join_all([0, 1].map(|_| shop().concurrency("q", 12).start(pooler.url(&db.url)))).await.unwrap();
+    let sender = async |(node, first): (&Node, i64)| {
+        for n in first..first + 75 {
+            node.bus().send(Outgoing::new(&Job(n)).key(format!("{first} {}", n % 9))).await.unwrap();
+        }
+    };
+    join_all(nodes.iter().zip([0, 75]).map(sender)).await;
+    db.assert_done(150).await;
+    for node in &nodes {
+        let faults = [faults::NO_NOTIFICATIONS, faults::STORE_UNAVAILABLE, faults::STORE_REFUSED];
+        assert_eq!(faults.map(|fault| seen(node, fault)), [1, 0, 0]);
+    }
+}

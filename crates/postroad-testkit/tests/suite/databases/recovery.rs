@@ -1,0 +1,173 @@
+//! Servers that crash, fail over, are restored, or run out of small numbers.
+
+use std::process::Command;
+use std::time::Duration;
+
+use postroad::{Bus, Node, Outgoing, faults};
+use postroad_core::store::{Outcome, Shelf};
+use postroad_testkit::conformance::*;
+use postroad_testkit::servers::{Postgres, Proxy};
+use postroad_testkit::{Kind, TestStore, eventually};
+use sqlx::Executor;
+
+use super::shop::*;
+
+fn assert_nobody_suffered(nodes: &[Node]) {
+    for fault in [faults::NODE_EVICTED, faults::MEMBERSHIP_LOST, faults::STEP_FAILED, faults::DEAD_LETTERED] {
+        assert!(nodes.iter().all(|node| seen(node, fault) == 0), "{}", fault.name());
+    }
+}
+
+async fn two_nodes(url: &str) -> [Node; 2] {
+    let start = async || shop().heartbeat(QUICK_BEAT, Duration::from_secs(5)).start(url).await.unwrap();
+    [start().await, start().await]
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_crash_of_the_database_that_outlasts_the_node_timeout_costs_no_attempt_and_evicts_nobody() {
+    let Some(mut server) = Postgres::start() else { return };
+    let db = Db::new(&server.database()).await;
+    let nodes = two_nodes(&db.url).await;
+    let mut blocker = db.postgres().begin().await.unwrap();
+    blocker.execute("lock table effects").await.unwrap();
+    nodes[0].bus().send_all(jobs(0..30)).await.unwrap();
+    db.until_session(true, "wait_event_type = 'Lock'").await;
+
+    server.crash();
+    drop(blocker);
+    assert_eq!(refusal(nodes[0].bus().send(Job(-1)).await), "store-unavailable");
+    let outlasted = async || nodes.iter().all(|node| seen(node, faults::HEARTBEAT_FAILED) > 50);
+    eventually("the node timeout has passed", outlasted).await;
+    server.restart();
+    db.bus().await.send_all(jobs(30..60)).await.unwrap();
+    db.assert_done(60).await;
+    db.until_beats(3).await;
+    assert_nobody_suffered(&nodes);
+}
+
+/// Promotes a new standby, which has all that the primary has now.
+fn promoted(primary: &Postgres) -> Postgres {
+    let standby = primary.standby();
+    standby.promote();
+    standby
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn work_moves_to_the_new_primary_while_the_old_one_stays_up_read_only() {
+    let Some(primary) = Postgres::start() else { return };
+    let (old, proxy) = (Db::new(&primary.database()).await, Proxy::start(primary.port()));
+    let nodes = [shop().heartbeat(QUICK_BEAT, DAY).start(proxy.url(&old.url)).await.unwrap()];
+    nodes[0].bus().send_all(jobs(0..12)).await.unwrap();
+    old.assert_done(12).await;
+
+    let standby = promoted(&primary);
+    let new = Db::existing(&standby.url(old.name()));
+    new.bus().await.send_all(jobs(12..24)).await.unwrap();
+    proxy.retarget(standby.port());
+    old.sql("alter system set default_transaction_read_only = on").await;
+    old.sql("select pg_reload_conf()").await;
+    new.assert_done(24).await;
+    old.until_session(false, "application_name ^@ 'postroad:'").await;
+    new.until_session(true, "application_name ~ ':listener$'").await;
+    assert!(seen(&nodes[0], faults::HEARTBEAT_FAILED) > 0);
+    assert_nobody_suffered(&nodes);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn after_a_failover_that_lost_commits_a_number_is_not_taken_for_its_old_message() {
+    let Some(primary) = Postgres::start() else { return };
+    let (old, proxy) = (Db::new(&primary.database()).await, Proxy::start(primary.port()));
+    let rig = Rig::at(&proxy.url(&old.url)).await;
+    let mut node = rig.member(A).await;
+    let standby = promoted(&primary);
+    rig.post([keyed("k", "lost")]).await;
+    let lost = node.follow(1).await.remove(0);
+
+    let new = Rig::at(&standby.url(old.name())).await;
+    new.post([keyed("k", "new")]).await;
+    assert_eq!(new.shelf(Shelf::Queued).await[0].seq, lost.seq);
+    proxy.retarget(standby.port());
+    proxy.cut();
+    eventually("the store is back", async || rig.now().await.is_ok()).await;
+    assert_eq!(refusal(rig.commit(A, &[node.step(&lost, Outcome::Done)]).await), "claim-lost");
+    assert!(node.read(&slots(), &[], 1).await.unwrap().reset);
+    node.rewind();
+    assert_eq!(bodies(&node.follow(1).await), ["new"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn counters_pass_2_to_the_32_and_a_dump_then_works_under_lower_transaction_ids() {
+    let (Some(mut server), Some(shared)) = (Postgres::start(), Postgres::shared()) else { return };
+    server.set_next_xid(0, u32::MAX - 150);
+    let db = Db::new(&server.database()).await;
+    shop().start(&db.url).await.unwrap().shutdown().await.unwrap();
+    db.sql("select setval('postroad.seq', 4294967296 - 50); update postroad.leases set epoch = 4294967295")
+        .await;
+    let node = shop().heartbeat(QUICK_BEAT, DAY).start(&db.url).await.unwrap();
+    db.sql("update postroad.nodes set beats = 4294967295").await;
+    assert!(db.number("select pg_current_xact_id()").await < 1 << 32);
+    // It stays open across the boundary.
+    let mut late = db.postgres().begin().await.unwrap();
+    node.bus().within(&mut late).send(Outgoing::new(&Job(0)).key("late")).await.unwrap();
+    for job in jobs(1..150) {
+        node.bus().send(job).await.unwrap();
+    }
+    late.commit().await.unwrap();
+    db.assert_done(150).await;
+    db.until_beats(2).await;
+    assert!(db.number("select pg_current_xact_id()").await > 1 << 32);
+    node.shutdown().await.unwrap();
+
+    let bus = db.bus().await;
+    bus.send_all(jobs(150..162)).await.unwrap();
+    bus.send(Outgoing::new(&Job(162)).delay(Duration::from_millis(100))).await.unwrap();
+    let dump = server.tool("pg_dump").arg(db.name()).output().unwrap();
+    let restored = Db::existing(&shared.database());
+    shared.psql(&restored.url, &String::from_utf8(dump.stdout).unwrap());
+    assert_eq!(
+        restored.sql("select min(xid::text)::xid8 > pg_current_xact_id() from postroad.messages").await,
+        "t"
+    );
+    let node = shop().start(&restored.url).await.unwrap();
+    for job in jobs(163..175) {
+        node.bus().send(job).await.unwrap();
+    }
+    restored.assert_done(175).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_jump_of_the_stores_clock_evicts_nobody_and_frees_nothing() {
+    let Some(db) = Db::shared().await else { return };
+    let nodes = two_nodes(&db.url).await;
+    let settled = "(select count(*) = 2 and min(held) = 16 from (
+                       select count(*) as held from postroad.leases where node is not null group by node) shares)";
+    db.until(settled).await;
+    let leases = async || db.sql("select node || ' ' || epoch from postroad.leases order by id").await;
+    let (before, store) = (leases().await, nodes[0].bus().store());
+    for (round, hours) in (0..).zip([2, -2, 0]) {
+        nodes[0].bus().send_all(jobs(round * 12..(round + 1) * 12)).await.unwrap();
+        store.shift_clock(hours * HOUR.as_micros() as i64).await.unwrap();
+        store.sweep(100).await.unwrap();
+        db.until_beats(3).await;
+        db.assert_done((round + 1) * 12).await;
+    }
+    assert_eq!(leases().await, before);
+    assert_nobody_suffered(&nodes);
+}
+
+/// It runs itself as the process that exits.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_send_is_stored_though_its_process_exits_the_moment_it_returns() {
+    const VARIABLE: &str = "POSTROAD_TEST_SEND_AND_EXIT";
+    if let Ok(url) = std::env::var(VARIABLE) {
+        let bus = Bus::connect(url).await.unwrap();
+        bus.send(Job(0)).await.unwrap();
+        std::process::exit(42);
+    }
+    for store in [Kind::Sqlite, Kind::Postgres].into_iter().filter_map(TestStore::new) {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.arg("a_send_is_stored_though_its_process_exits").env(VARIABLE, &store.url);
+        assert_eq!(child.output().unwrap().status.code(), Some(42));
+        assert_eq!(Rig::at(&store.url).await.bodies(Shelf::Queued).await, ["0"]);
+    }
+}

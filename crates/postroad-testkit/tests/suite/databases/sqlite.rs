@@ -1,0 +1,115 @@
+//! SQLite: a file that others use too.
+
+use std::time::Duration;
+
+use postroad::{Bus, Outgoing, StoreOptions, faults};
+use postroad_testkit::conformance::refusal;
+use postroad_testkit::{TestStore, on_stores};
+use sqlx::{Executor, SqliteConnection};
+
+use super::shop::*;
+
+async fn other_writers_never_make_a_handler_see_a_locked_database(store: TestStore) {
+    let db = Db::new(&store.url).await;
+    db.sql("create table own (n integer)").await;
+    let (node, bus) = (shop().start(&db.url).await.unwrap(), db.bus().await);
+    let sending = async {
+        for (n, job) in jobs(0..60).enumerate() {
+            let mut tx = db.sqlite().begin().await.unwrap();
+            // With an id the send reads before it writes.
+            let job = if n % 2 == 0 { job.id(n.to_string()) } else { job };
+            bus.within(&mut tx).send(job).await.unwrap();
+            tx.commit().await.unwrap();
+        }
+    };
+    let writing = async {
+        for _ in 0..60 {
+            db.sql("insert into own select count(*) from own").await;
+        }
+    };
+    tokio::join!(sending, writing);
+    db.assert_done(60).await;
+    assert_eq!([faults::STEP_FAILED, faults::STORE_UNAVAILABLE].map(|fault| seen(&node, fault)), [0, 0]);
+}
+
+async fn the_wal_stays_bounded_under_readers_that_overlap(store: TestStore) {
+    let db = Db::new(&store.url).await;
+    let bus = db.bus().await;
+    let reading = async {
+        let mut previous = None;
+        loop {
+            let mut tx = db.sqlite().begin().await.unwrap();
+            tx.execute("select count(*) from effects").await.unwrap();
+            if let Some(previous) = previous.replace(tx) {
+                previous.commit().await.unwrap();
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let sending = async {
+        let mut largest = 0;
+        for _ in 0..40 {
+            bus.send(Outgoing::raw("m", "text/plain", vec![0xff; 2 << 20]).queue("q")).await.unwrap();
+            largest = largest.max(store.folder.path().join("store.db-wal").metadata().unwrap().len());
+        }
+        largest
+    };
+    tokio::select! {
+        () = reading => {}
+        largest = sending => assert!(largest < 60 << 20, "80 MiB of sends grew the WAL to {largest} bytes"),
+    }
+}
+
+async fn a_full_file_refuses_a_send_whole(store: TestStore) {
+    let db = Db::new(&store.url).await;
+    let bus = db.bus().await;
+    // The limit belongs to a connection, and the store writes through only one.
+    let mut tx = bus.store().begin().await.unwrap();
+    let writer: &mut SqliteConnection = tx.connection().downcast_mut().unwrap();
+    writer.execute("pragma max_page_count = 1").await.unwrap();
+    tx.rollback().await.unwrap();
+    let all = [Outgoing::new(&Job(0)).id("x"), Outgoing::raw("m", "text/plain", [0; 1 << 16]).queue("q")];
+    assert_eq!(refusal(bus.send_all(all.clone()).await), "store-full");
+    assert_eq!(bus.metrics().faults(faults::STORE_FULL), 1);
+    assert!(db.bus().await.send_all(all).await.unwrap().iter().all(|sent| !sent.duplicate));
+    assert_eq!(db.number("select count(*) from postroad.messages").await, 2);
+}
+
+async fn numbers_pass_2_to_the_32(store: TestStore) {
+    let db = Db::new(&store.url).await;
+    db.bus().await.send(Job(0)).await.unwrap();
+    db.sql("update sqlite_sequence set seq = 4294967296 - 5").await;
+    let node = shop().start(&db.url).await.unwrap();
+    for job in jobs(1..12) {
+        node.bus().send(job).await.unwrap();
+    }
+    db.assert_done(12).await;
+}
+
+async fn a_second_node_is_refused_by_any_path_until_the_first_has_stopped(store: TestStore) {
+    let first = shop().start(&store.url).await.unwrap();
+    let link = store.folder.path().join("link.db");
+    std::os::unix::fs::symlink("store.db", &link).unwrap();
+    let url = format!("sqlite://{}", link.display());
+    assert_eq!(refusal(shop().start(&url).await), "second-node");
+    first.shutdown().await.unwrap();
+    shop().start(&url).await.unwrap().shutdown().await.unwrap();
+}
+
+async fn a_url_with_no_file_is_refused_by_name(store: TestStore) {
+    for url in ["sqlite::memory:", "sqlite://:memory:", "sqlite:", &format!("{}?mode=memory", store.url)] {
+        let error = Bus::connect(url).await.unwrap_err();
+        assert!(error.is(faults::BAD_STORE_URL) && error.message().contains("use memory://"), "{error}");
+    }
+    assert_eq!(refusal(Bus::connect(StoreOptions::new(&store.url).migrate(false)).await), "not-found");
+    assert_eq!(store.folder.path().read_dir().unwrap().count(), 0);
+}
+
+on_stores!([Sqlite]:
+    other_writers_never_make_a_handler_see_a_locked_database,
+    the_wal_stays_bounded_under_readers_that_overlap,
+    a_full_file_refuses_a_send_whole,
+    numbers_pass_2_to_the_32,
+    a_second_node_is_refused_by_any_path_until_the_first_has_stopped,
+    a_url_with_no_file_is_refused_by_name,
+);
