@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use postroad_core::store::{AnyConnection, Wake};
 use postroad_core::{Result, faults};
 use sqlx::postgres::PgArguments;
-use sqlx::{AssertSqlSafe, Connection, Either, Executor, PgConnection, Postgres, Transaction};
+use sqlx::{AssertSqlSafe, Connection, Either, Executor, PgConnection, Postgres, Row as _, Transaction};
 
 use super::connect::Server;
 use super::pool::Checkout;
@@ -42,8 +42,15 @@ impl<'c> PgSession<'c> {
         connection: &'c mut PgConnection,
         atomic: bool,
     ) -> Result<Self> {
-        // Behind a pooler a statement outside a transaction may be bound in another session than it was parsed in.
-        let holder = if atomic || (server.pooled && !connection.is_in_transaction()) {
+        let nests = if connection.is_in_transaction() {
+            atomic
+        } else {
+            // Behind a pooler a statement outside a transaction may be bound in another session than it was
+            // parsed in.
+            (atomic || server.pooled)
+                && !timed(server.deadline, "a statement", begun_by_hand(connection)).await?
+        };
+        let holder = if nests {
             let begin = async { connection.begin().await.map_err(failed) };
             Holder::Savepoint(timed(server.deadline, "a savepoint", begin).await?)
         } else {
@@ -122,6 +129,12 @@ impl<'c> PgSession<'c> {
         }
         Ok(())
     }
+}
+
+/// Whether the user has sent a BEGIN that sqlx does not know of, so that our COMMIT would end their transaction.
+async fn begun_by_hand(connection: &mut PgConnection) -> Result<bool> {
+    let row = connection.fetch_one("select transaction_timestamp() <> statement_timestamp()").await;
+    row.and_then(|row| row.try_get(0)).map_err(failed)
 }
 
 #[async_trait]

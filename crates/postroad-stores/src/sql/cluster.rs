@@ -47,6 +47,13 @@ impl Cluster for SqlStore {
         }
         let mut session = self.driver.session(Access::Patient).await?;
         declare(&mut *session, profile).await?;
+        if profile.solo {
+            // One that started at the same moment has been waited for in declaring.
+            let until = session.now().await?.plus(NODE_RETENTION);
+            let sql = "update postroad.nodes set standing = 3, until = $3
+                       where id <> $1 and standing < 2 and app = $2";
+            session.execute(sql, params![node, &*profile.app, until]).await?;
+        }
         let sql = "insert into postroad.nodes (id, timeout_ms, app, profile) values ($1, $2, $3, $4)
                    on conflict (id) do nothing";
         let json = serde_json::to_string(profile).unwrap_or_default();

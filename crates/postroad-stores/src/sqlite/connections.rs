@@ -168,6 +168,7 @@ impl Connections {
         if size <= self.wal_stuck_at.fetch_min(size, Relaxed) + WAL_BYTES {
             return Ok(());
         }
+        self.wal_stuck_at.store(size, Relaxed);
         let give_up = after(WAL_PATIENCE);
         while Instant::now() < give_up {
             let checkpoint = sqlx::query_scalar("pragma wal_checkpoint(truncate)").fetch_all(&mut *writer);
@@ -177,7 +178,6 @@ impl Connections {
                 return Ok(());
             }
         }
-        self.wal_stuck_at.store(size, Relaxed);
         Ok(())
     }
 

@@ -133,6 +133,14 @@ pub async fn a_solo_node_replaces_only_the_nodes_of_its_app(rig: Rig) {
     assert_eq!(standings(&rig).await, [Standing::Active, Standing::Active, Standing::Replaced]);
 }
 
+pub async fn of_solo_nodes_that_start_together_one_stays(rig: Rig) {
+    let solo = Profile { solo: true, ..profile("app", &[address("m")]) };
+    let stores = join_all((0..4).map(|_| rig.another())).await;
+    // One that is replaced at once may lose the answer to its join.
+    join_all(stores.iter().map(|store| store.join(Entropy::default().node_id(), &solo))).await;
+    assert_eq!(rig.members().await.unwrap().len(), 1);
+}
+
 pub async fn racing_nodes_lease_each_slot_once(rig: Rig) {
     join_all((1..=6).map(|node| rig.member(NodeId(node)))).await;
     let taken = rig.slots(&slots()).await.unwrap();

@@ -30,6 +30,7 @@ macro_rules! conformance {
                 beats_are_counted_and_tell_who_is_draining
                 a_node_is_evicted_only_if_its_count_stood_still
                 a_solo_node_replaces_only_the_nodes_of_its_app
+                of_solo_nodes_that_start_together_one_stays
                 racing_nodes_lease_each_slot_once
             }
         );

@@ -28,7 +28,7 @@ async fn every_new_connection_uses_the_rotated_password() {
     db.bus().await.send_all(jobs(0..6)).await.unwrap();
     db.assert_done(6).await;
     db.until_beats(2).await;
-    db.until_session(true, "application_name ~ ':listener$'").await;
+    db.until_session(true, LISTENER).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -69,5 +69,5 @@ async fn tls_with_verify_full_covers_every_connection() {
     node.bus().send_all(jobs(0..3)).await.unwrap();
     db.assert_done(3).await;
     db.until("(select beats from postroad.nodes) > 0").await;
-    db.until_session(true, "application_name ~ ':listener$'").await;
+    db.until_session(true, LISTENER).await;
 }

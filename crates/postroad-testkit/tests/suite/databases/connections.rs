@@ -11,8 +11,6 @@ use postroad_testkit::servers::{PgBouncer, Proxy};
 
 use super::shop::*;
 
-const LISTENER: &str = "application_name ~ ':listener$' and query ^@ 'LISTEN' and state = 'idle'";
-
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn work_that_nobody_announced_starts_by_polling() {
     let Some(db) = Db::shared().await else { return };
@@ -122,19 +120,25 @@ async fn a_send_with_no_answer_fails_at_its_deadline_and_its_locks_go() {
     assert!(!bus.send(message).await.unwrap().duplicate);
 }
 
-/// Starts a node at `url`, and cuts it off in the middle of a job that holds a lock on `effects`.
-async fn frozen(db: &Db, url: &str) -> (Node, Proxy) {
+/// Starts a node on the server at `port`, and cuts it off in the middle of a job that holds a lock on `effects`.
+async fn frozen(db: &Db, url: &str, port: u16) -> (Node, Proxy) {
     async fn stuck(Job(n): Job, step: &mut Step) -> Result {
         record(n, step).await?;
         std::future::pending().await
     }
     db.sql("create unique index on effects (type, n)").await;
-    let proxy = Proxy::start(db.server().port());
+    let proxy = Proxy::start(port);
     let app = App::new("shop").handle(stuck).heartbeat(QUICK_BEAT, Duration::from_secs(2));
     let node = app.start(proxy.url(url)).await.unwrap();
     node.bus().send(Job(0)).await.unwrap();
     db.until_session(true, "state = 'idle in transaction' and query ^@ 'insert into effects'").await;
-    db.until_session(true, LISTENER).await;
+    eventually("it listens, if it can", async || {
+        let listeners = format!(
+            "select count(*) from pg_stat_activity where datname = current_database() and {LISTENER}"
+        );
+        seen(&node, faults::NO_NOTIFICATIONS) > 0 || db.number(&listeners).await > 0
+    })
+    .await;
     proxy.refuse(true);
     proxy.silence();
     (node, proxy)
@@ -143,7 +147,7 @@ async fn frozen(db: &Db, url: &str) -> (Node, Proxy) {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_frozen_listener_holds_back_neither_senders_nor_vacuum_nor_row_locks() {
     let Some(db) = Db::shared().await else { return };
-    let _frozen = frozen(&db, &db.url).await;
+    let _frozen = frozen(&db, &db.url, db.server().port()).await;
     let its_sessions =
         format!("application_name ^@ 'postroad:{}:'", db.sql("select id from postroad.nodes").await);
     // More than the sockets between can hold.
@@ -153,14 +157,15 @@ async fn a_frozen_listener_holds_back_neither_senders_nor_vacuum_nor_row_locks()
     db.assert_done(6).await;
     db.until_session(false, &its_sessions).await;
     db.until("pg_notification_queue_usage() < 0.0001").await;
-    assert_eq!((seen(&node, faults::NODE_EVICTED), seen(&node, faults::TRANSACTIONS_NOT_ENDED)), (1, 0));
+    until_seen(&node, faults::NODE_EVICTED).await;
+    assert_eq!(seen(&node, faults::TRANSACTIONS_NOT_ENDED), 0);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_node_of_another_role_is_evicted_and_its_open_transactions_are_reported() {
     let Some(db) = Db::shared().await else { return };
     let (first, second) = (db.node_role("first").await, db.node_role("second").await);
-    let (_frozen, proxy) = frozen(&db, &first).await;
+    let (_frozen, proxy) = frozen(&db, &first, db.server().port()).await;
     let node = shop().heartbeat(QUICK_BEAT, DAY).start(second).await.unwrap();
     until_seen(&node, faults::NODE_EVICTED).await;
     assert_eq!(seen(&node, faults::TRANSACTIONS_NOT_ENDED), 1);
@@ -186,4 +191,14 @@ async fn nodes_work_through_a_pooler_that_changes_their_sessions_and_say_that_th
         let faults = [faults::NO_NOTIFICATIONS, faults::STORE_UNAVAILABLE, faults::STORE_REFUSED];
         assert_eq!(faults.map(|fault| seen(node, fault)), [1, 0, 0]);
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn behind_a_pooler_eviction_ends_a_frozen_nodes_transactions() {
+    let Some(db) = Db::shared().await else { return };
+    let Some(pooler) = PgBouncer::start(db.server()) else { return };
+    let _frozen = frozen(&db, &db.url, pooler.port()).await;
+    let node = shop().heartbeat(QUICK_BEAT, DAY).start(pooler.url(&db.url)).await.unwrap();
+    db.assert_done(1).await;
+    until_seen(&node, faults::NODE_EVICTED).await;
 }

@@ -128,7 +128,7 @@ async fn a_store_in_another_schema_has_its_own_functions_and_channel() {
     let Some(db) = Db::shared().await else { return };
     let (usual, url) = (Rig::at(&db.url).await, format!("{}?schema=order", db.url));
     let node = shop().poll_interval(DAY).start(url).await.unwrap();
-    db.until_session(true, "query ^@ 'LISTEN' and state = 'idle'").await;
+    db.until_session(true, LISTENER).await;
     db.sql(r#"set local search_path = ''; select "order".send('q', 'job', '0', notify => true)"#).await;
     node.until_idle().await.unwrap();
     assert_eq!(db.sql("select type from effects order by position").await, "job,follow-up");

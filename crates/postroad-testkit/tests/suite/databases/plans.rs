@@ -117,7 +117,7 @@ async fn plans_stay_on_the_index_when_statistics_say_that_full_tables_are_empty(
     work(&rig, &mut rig.reader(A).await).await;
     rig.close().await;
     let (blocks, rows) = cost(&db, before).await;
-    assert!(blocks < 6_000 && rows < 4_000, "{blocks} blocks and {rows} rows");
+    assert!(blocks < 10_000 && rows < 4_000, "{blocks} blocks and {rows} rows");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -68,7 +68,7 @@ async fn work_moves_to_the_new_primary_while_the_old_one_stays_up_read_only() {
     old.sql("select pg_reload_conf()").await;
     new.assert_done(24).await;
     old.until_session(false, "application_name ^@ 'postroad:'").await;
-    new.until_session(true, "application_name ~ ':listener$'").await;
+    new.until_session(true, LISTENER).await;
     assert!(seen(&nodes[0], faults::HEARTBEAT_FAILED) > 0);
     assert_nobody_suffered(&nodes);
 }

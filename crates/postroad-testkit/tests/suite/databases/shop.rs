@@ -13,6 +13,9 @@ use sqlx::{AssertSqlSafe, Executor, PgPool, Postgres, Row, Sqlite, SqlitePool};
 
 pub const DAY: Duration = Duration::from_secs(86_400);
 pub const QUICK_BEAT: Duration = Duration::from_millis(100);
+/// A session that is listening. One that has been for a while has run a ping since.
+pub const LISTENER: &str = "application_name ~ ':listener$' and state = 'idle'
+                            and (query ^@ 'LISTEN' or backend_start < now() - interval '10 seconds')";
 
 /// Writes a row in its step's transaction, and sends a [`FollowUp`].
 #[derive(Serialize, Deserialize, Message)]

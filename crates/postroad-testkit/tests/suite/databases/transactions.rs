@@ -6,7 +6,7 @@ use postroad::{Message, Outgoing, Policy, Result, Step, faults};
 use postroad_testkit::servers::PgBouncer;
 use postroad_testkit::{Kind, TestStore, on_stores};
 use serde::{Deserialize, Serialize};
-use sqlx::{Connection, Executor, Postgres, Sqlite};
+use sqlx::{Connection, Executor, PgConnection, Postgres, Sqlite};
 
 use super::shop::*;
 
@@ -128,6 +128,29 @@ async fn a_handler_chooses_its_isolation_and_has_the_servers_own_planner_setting
     node.bus().send(Script(script.into(), false)).await.unwrap();
     node.until_idle().await.unwrap();
     assert_eq!(db.sql("select key from effects").await, "serializable on");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_send_on_a_bare_connection_joins_a_transaction_begun_by_hand_or_commits_by_itself() {
+    let Some(db) = Db::shared().await else { return };
+    let (bus, mut connection) = (db.bus().await, PgConnection::connect(&db.url).await.unwrap());
+    for (begin, end, stored) in [("begin", "rollback", ""), ("begin", "commit", "0,1"), ("", "", "0,1,0,1")] {
+        connection.execute(begin).await.unwrap();
+        bus.within(&mut connection).send_all(jobs(0..2)).await.unwrap();
+        connection.execute(end).await.unwrap();
+        assert_eq!(db.sql("select body from postroad.messages order by seq").await, stored);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_database_that_defaults_to_serializable_changes_nothing_for_the_nodes_own_work() {
+    let Some(db) = Db::shared().await else { return };
+    db.sql(&format!("alter database {} set default_transaction_isolation = serializable", db.name())).await;
+    let nodes = [shop().start(&db.url).await.unwrap(), shop().start(&db.url).await.unwrap()];
+    nodes[0].bus().send_all((0..60).map(Relay)).await.unwrap();
+    nodes[0].until_idle().await.unwrap();
+    assert_eq!(db.sql("select count(*) || ' ' || count(distinct n) from effects").await, "60 60");
+    assert_eq!(db.sql("select distinct attempt from effects").await, "1");
 }
 
 on_stores!([Sqlite]: nothing_commits_after_sqlite_or_the_handler_has_ended_the_transaction);
