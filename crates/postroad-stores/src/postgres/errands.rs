@@ -21,11 +21,13 @@ use crate::sql::params;
 const COALESCE: Duration = Duration::from_millis(4);
 const MOST_PENDING: usize = 4096;
 
+type Waker = Arc<dyn Fn(Wake) + Send + Sync>;
+
 #[derive(Default)]
 pub(super) struct Requests {
     pending: Mutex<Pending>,
     arrived: Notify,
-    on_commit: Mutex<Option<Arc<dyn Fn(Wake) + Send + Sync>>>,
+    on_commit: Mutex<Option<Waker>>,
 }
 
 #[derive(Default)]
@@ -68,7 +70,7 @@ impl Requests {
         });
     }
 
-    pub fn on_commit(&self, wake: Arc<dyn Fn(Wake) + Send + Sync>) {
+    pub fn on_commit(&self, wake: Waker) {
         *lock(&self.on_commit) = Some(wake);
     }
 }
