@@ -1,1 +1,12 @@
 //! The command line and the examples, as real processes.
+
+mod benchmarks;
+mod catalog;
+mod conventions;
+mod dead_letters;
+#[cfg(unix)]
+mod examples;
+mod migrating;
+mod programs;
+mod queues;
+mod sending;
