@@ -19,6 +19,7 @@ pub struct StoreOptions {
     pub(crate) migrate: bool,
     pub(crate) max_connections: usize,
     pub(crate) deadline: Duration,
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     pub(crate) password: Option<PasswordSource>,
     pub(crate) remember_ids: Duration,
     #[cfg(any(feature = "sqlite", feature = "postgres"))]
