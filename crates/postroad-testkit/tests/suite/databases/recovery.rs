@@ -69,7 +69,9 @@ async fn work_moves_to_the_new_primary_while_the_old_one_stays_up_read_only() {
     new.assert_done(24).await;
     old.until_session(false, "application_name ^@ 'postroad:'").await;
     new.until_session(true, LISTENER).await;
-    assert!(seen(&nodes[0], faults::HEARTBEAT_FAILED) > 0);
+    // Whichever write is refused first retires every connection, so the other may never fail.
+    let noticed = seen(&nodes[0], faults::HEARTBEAT_FAILED) + seen(&nodes[0], faults::STORE_UNAVAILABLE);
+    assert!(noticed > 0, "the read-only primary is reported");
     assert_nobody_suffered(&nodes);
 }
 
