@@ -179,6 +179,9 @@ faults! {
         11014 WRONG_DATABASE "wrong-database" "wrong_database" Error Refuse
             "A transaction of one kind of database was used with a store of another."
             "Match the sqlx database type to the store's URL; `step.uses::<DB>()` tells which it is."
+        11015 TRANSACTION_ENDED "transaction-ended" "transaction_ended" Error DeadLetter
+            "On PostgreSQL, a handler ended its step's transaction with a COMMIT or ROLLBACK of its own. What it committed stays, so it is not retried; its sends were dropped."
+            "Remove that statement, and see what the handler wrote before you replay the message."
     }
     "timers" {
         12001 TIMERS_OVERDUE "timers-overdue" "timers_overdue" Warning Wait

@@ -22,6 +22,7 @@ pub fn classify(error: &sqlx::Error) -> &'static Fault {
     match &*code {
         "PR001" => faults::CLAIM_LOST,
         "PR002" => faults::MEMBERSHIP_LOST,
+        "PR003" => faults::TRANSACTION_ENDED,
         "40001" | "40P01" | "55P03" => faults::CONFLICT,
         "25P02" => faults::TRANSACTION_ABORTED,
         "53100" => faults::STORE_FULL,

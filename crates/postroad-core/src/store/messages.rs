@@ -17,7 +17,8 @@ pub trait Messages: Send + Sync {
     /// Stores all the letters in order, or none: by itself, or as part of the transaction `within`.
     async fn send(&self, letters: &[Letter], within: Option<&mut AnyConnection>) -> Result<Vec<Sent>>;
 
-    /// Removes and records the timers with these ids that have not fired. Returns how many there were.
+    /// Removes and records the timers with these ids that have not fired, and forgets that the ids were
+    /// seen. Returns how many there were.
     async fn cancel(&self, ids: &[MessageId], within: Option<&mut AnyConnection>) -> Result<usize>;
 
     /// Opens a transaction for a step.

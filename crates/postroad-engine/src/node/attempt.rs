@@ -50,7 +50,7 @@ impl Worker {
         let (mut tickets, mut deliveries): (Vec<_>, Vec<_>) =
             jobs.into_iter().map(|j| (j.ticket, j.delivery)).unzip();
         let verdict = self.run(&mut tickets, &mut deliveries, time).await;
-        let job = |(ticket, mut delivery): (Ticket, Delivery)| {
+        let job = |(ticket, mut delivery): (Box<Ticket>, Delivery)| {
             if delivery.stored.size > limits::INLINE_BYTES && self.context.probe.is_none() {
                 (delivery.stored.payload, delivery.meta) = (None, Meta::default());
             }
@@ -59,14 +59,19 @@ impl Worker {
         (tickets.into_iter().zip(deliveries).map(job).collect(), verdict)
     }
 
-    async fn run(&self, tickets: &mut [Ticket], deliveries: &mut Vec<Delivery>, time: StoreTime) -> Verdict {
+    async fn run(
+        &self,
+        tickets: &mut [Box<Ticket>],
+        deliveries: &mut Vec<Delivery>,
+        time: StoreTime,
+    ) -> Verdict {
         let (context, route) = (&self.context, tickets[0].route.clone());
         let receipts: Vec<_> = tickets.iter().map(|ticket| ticket.receipt).collect();
         let large = deliveries.iter().filter(|delivery| delivery.stored.payload.is_none());
         let bytes = large.map(|delivery| delivery.stored.size).sum::<usize>().min(LOADED_BYTES);
         let _loaded = if bytes > 0 { self.loaded.acquire_many(bytes as u32).await.ok() } else { None };
         if bytes > 0
-            && let Err(error) = self.load(&receipts, deliveries).await
+            && let Err(error) = Box::pin(self.load(&receipts, deliveries)).await
         {
             return self.not_started(&error).await;
         }

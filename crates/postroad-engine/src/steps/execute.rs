@@ -38,7 +38,7 @@ pub(crate) async fn execute(
         let mut step = Step::new(context, std::mem::take(deliveries), route.batch);
         let result = match handle(&mut step, route).await {
             Ok(()) => commit(&mut step, node, receipts).await,
-            Err(failure) => Err(roll_back(&mut step, failure).await),
+            Err(failure) => Err(Box::pin(roll_back(&mut step, failure)).await),
         };
         *deliveries = step.deliveries;
         deliveries.iter_mut().for_each(|delivery| delivery.stored.ran = true);
@@ -109,6 +109,7 @@ async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<E
         Err(error) if error.is_transient() && !error.is(faults::CONFLICT) => {
             Err(Failure::found(error, Class::Outage))
         }
+        Err(error) if error.is(faults::TRANSACTION_ENDED) => Err(Failure::found(error, Class::Permanent)),
         Err(error) => Err(Failure::found(error, Class::Retry)),
     }
 }

@@ -190,6 +190,10 @@ begin
                 where ctid = any (locked) and (owner is null or owner <> me and owner <> all (others))
                 returning *;
             limits[pools[i]] := limits[pools[i]] - cardinality(locked);
+            -- With no gap in their numbers, no row among them was passed over.
+            if mark.seq - froms[i] + 1 = cardinality(locked) then
+                froms[i] := mark.seq + 1;
+            end if;
         end if;
         -- The cursor stops at a row that another claim has locked, since that claim may roll back.
         mark.lane := lanes[i];
@@ -268,6 +272,7 @@ begin
         ) m, lateral (
             select coalesce(octet_length(m.body), octet_length(m.bytes), 0)
                  + coalesce(octet_length(m.meta), 0) + coalesce(octet_length(m.errors), 0) as size
+            offset 0
         ) s;
 
     kind := 4;
@@ -286,7 +291,7 @@ create function postroad.check_step() returns void language plpgsql volatile as 
 begin
     if current_setting('postroad_step.open', true) is distinct from 'on' then
         raise exception 'the handler ended its step''s transaction with a COMMIT or ROLLBACK of its own'
-            using errcode = 'in_failed_sql_transaction';
+            using errcode = 'PR003';
     end if;
 end $$;
 
@@ -299,6 +304,8 @@ set enable_hashjoin = off set enable_mergejoin = off set jit = off
 as $$
 declare
     matched bigint;
+    last integer := cardinality(seqs);
+    places tid[];
 begin
     if cardinality(slots) > 0 then
         perform from unnest(slots, epochs) as w (id, epoch), lateral (
@@ -309,12 +316,22 @@ begin
             raise exception 'a slot has passed to another node' using errcode = 'PR002';
         end if;
     end if;
-    delete from postroad.messages where ctid = any (array(
-        select (select m.ctid from postroad.messages m where m.lane = w.lane and m.seq = w.seq and m.id = w.id)
-        from unnest(lanes, seqs, ids) as w (lane, seq, id)
-    )) and (key_lane is not null or owner = me);
+    -- One scan is cheaper than many probes where the messages lie close together. They come sorted.
+    if last > 16 and lanes[1] = lanes[last] and seqs[last] - seqs[1] < 2 * last then
+        places := array(
+            select m.ctid from postroad.messages m
+            where m.lane = lanes[1] and m.seq between seqs[1] and seqs[last]
+              and ((m.seq, m.id) in (select * from unnest(seqs, ids))) is true
+        );
+    else
+        places := array(
+            select (select m.ctid from postroad.messages m where m.lane = w.lane and m.seq = w.seq and m.id = w.id)
+            from unnest(lanes, seqs, ids) as w (lane, seq, id)
+        );
+    end if;
+    delete from postroad.messages where ctid = any (places) and (key_lane is not null or owner = me);
     get diagnostics matched = row_count;
-    if matched <> cardinality(seqs) then
+    if matched <> last then
         raise exception 'a message is no longer held by this node' using errcode = 'PR001';
     end if;
 end $$;

@@ -115,7 +115,7 @@ pub(crate) trait Session: Send {
     async fn rollback(self: Box<Self>) -> Result<()>;
 }
 
-/// The messages that a commit removes, and the leases that it must hold.
+/// The messages that a commit removes, and the leases that it must hold, each in order.
 #[derive(Debug)]
 pub(crate) struct Fence {
     pub node: NodeId,
@@ -124,7 +124,8 @@ pub(crate) struct Fence {
 }
 
 impl Fence {
-    fn new(node: NodeId, removed: Vec<Receipt>, leases: impl Iterator<Item = Lease>) -> Self {
+    fn new(node: NodeId, mut removed: Vec<Receipt>, leases: impl Iterator<Item = Lease>) -> Self {
+        removed.sort_unstable_by_key(|receipt| (receipt.lane, receipt.seq));
         let mut leases: Vec<_> = leases.collect();
         leases.sort_unstable();
         leases.dedup();

@@ -209,7 +209,7 @@ impl Inventory {
         let batch = if route.batch { route.policy.batch_size } else { 1 };
         self.known.insert((message.seq, message.id));
         let ticket = Ticket { receipt, route, queue, batch, suspicion, begun: false, admitted: now };
-        self.queues[queue].admit(Job { ticket, delivery: Delivery::new(message) });
+        self.queues[queue].admit(Job { ticket: Box::new(ticket), delivery: Delivery::new(message) });
     }
 
     /// The next resume, and whether it leaves out a queue for lack of room.

@@ -31,8 +31,9 @@ use crate::wiring::{Route, Wiring};
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const ACQUITTAL: Duration = Duration::from_secs(10);
 
+/// Its parts are boxed, since it is moved through maps, tasks and groups.
 pub(super) struct Job {
-    pub ticket: Ticket,
+    pub ticket: Box<Ticket>,
     pub delivery: Delivery,
 }
 

@@ -174,7 +174,7 @@ impl Queue {
     }
 
     pub fn peek(&self) -> Option<&Ticket> {
-        self.ready.values().next().filter(|_| self.running < self.concurrency).map(|job| &job.ticket)
+        self.ready.values().next().filter(|_| self.running < self.concurrency).map(|job| &*job.ticket)
     }
 
     pub fn start(&mut self, now: Timestamp) -> Vec<Job> {

@@ -16,10 +16,13 @@ const WRITE: &str = "insert into effects (position) values (1)";
 async fn assert_aborted(db: &Db, url: &str, scripts: &[&[&str]]) {
     let node = shop().start(url).await.unwrap();
     for (script, sends) in scripts.iter().flat_map(|script| [(script, false), (script, true)]) {
-        let before = seen(&node, faults::TRANSACTION_ABORTED);
+        let by_hand =
+            db.url.starts_with("postgres") && script.iter().any(|sql| ["commit", "rollback"].contains(sql));
+        let fault = if by_hand { faults::TRANSACTION_ENDED } else { faults::TRANSACTION_ABORTED };
+        let before = seen(&node, fault);
         node.bus().send(Script(script.iter().map(|sql| sql.to_string()).collect(), sends)).await.unwrap();
         node.until_idle().await.unwrap();
-        assert_eq!(seen(&node, faults::TRANSACTION_ABORTED), before + 1, "{script:?}");
+        assert_eq!(seen(&node, fault), before + 1, "{script:?}");
         assert_eq!(db.sql("select position from effects").await, "", "{script:?}");
     }
     assert_eq!(db.number("select count(*) from postroad.dead_letters").await, scripts.len() as i64 * 2);

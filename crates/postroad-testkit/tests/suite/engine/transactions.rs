@@ -22,6 +22,7 @@ on_stores! { [Sqlite, Postgres]:
 }
 on_stores! { [Postgres]:
     success_from_an_aborted_transaction_is_a_failure,
+    a_handler_that_commits_by_itself_is_not_retried,
     deadlocked_steps_run_again_and_spend_no_attempt,
     handlers_that_hold_every_connection_can_still_use_the_bus,
     a_purged_message_cannot_commit,
@@ -231,6 +232,14 @@ async fn success_from_an_aborted_transaction_is_a_failure(store: TestStore) {
     assert_eq!(dead_faults(node.bus()).await, [[faults::TRANSACTION_ABORTED.id()]; 2]);
     assert_eq!((effects(node.bus()).await, sorted(lab.order())), (vec![], vec![1, 2, 4]));
     reports(node.bus(), faults::TRANSACTION_ABORTED).await;
+}
+
+async fn a_handler_that_commits_by_itself_is_not_retried(store: TestStore) {
+    let node = start(Lab::new().app(), &store).await;
+    node.bus().send(job(1, [Act::Write, Act::Sql("commit".into())])).await.unwrap();
+    node.until_idle().await.unwrap();
+    assert_eq!(dead_faults(node.bus()).await, [[faults::TRANSACTION_ENDED.id()]]);
+    assert_eq!(effects(node.bus()).await, [1]);
 }
 
 async fn deadlocked_steps_run_again_and_spend_no_attempt(store: TestStore) {
