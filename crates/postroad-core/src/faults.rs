@@ -268,8 +268,8 @@ faults! {
             "Messages are waiting for a handler that no node has."
             "Start a node that handles them, or remove them with `postroad queues purge NAME --type TYPE`."
         16003 SUBSCRIPTION_ORPHANED "subscription-orphaned" "subscription_orphaned" Warning Wait
-            "An app is running, but none of its nodes handles one of its subscriptions. Its copies pile up."
-            "Bring the handler back, or run `postroad subscriptions retire NAME`."
+            "An app is running, but none of its nodes handles a type that one of its subscriptions takes. Those copies pile up."
+            "Bring the handler back, or run `postroad subscriptions retire NAME`, with `--type TYPE` for one type only."
         16004 SUBSCRIPTION_RETIRED "subscription-retired" "subscription_retired" Warning Refuse
             "This build declares a subscription that was retired. It gets no new copies."
             "Remove the handler, or give the subscription a new name."

@@ -24,6 +24,10 @@ impl MessageId {
         self.0
     }
 
+    pub(crate) fn is_derived(self) -> bool {
+        self.0.get_version_num() == 8
+    }
+
     /// The version 8 UUID that `parts` always give.
     #[doc(hidden)]
     pub fn derive(parts: &[&str]) -> Self {

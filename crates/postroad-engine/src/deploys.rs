@@ -3,16 +3,18 @@
 use postroad_core::store::{Profile, Store, Subscription};
 use postroad_core::{Error, NodeId, Result, faults};
 
-/// Whether its app has a node, and whether one of those handles it.
-pub fn presence(subscription: &Subscription, members: &[(NodeId, Profile)]) -> (bool, bool) {
+/// The types of a subscription that no node of its app handles, or `None` if the app has no node.
+pub fn unhandled<'a>(subscription: &'a Subscription, members: &[(NodeId, Profile)]) -> Option<Vec<&'a str>> {
     let app = subscription.name.split('/').next();
-    let mut nodes =
-        members.iter().map(|(_, profile)| profile).filter(|profile| Some(&*profile.app) == app).peekable();
-    let running = nodes.peek().is_some();
-    (
-        running,
-        nodes.flat_map(|node| &node.handles).any(|a| a.subscription.as_ref() == Some(&subscription.name)),
-    )
+    let nodes = || members.iter().map(|(_, profile)| profile).filter(|profile| Some(&*profile.app) == app);
+    let handled = |name: &str| {
+        let mut addresses = nodes().flat_map(|node| &node.handles);
+        addresses
+            .any(|address| address.subscription.as_ref() == Some(&subscription.name) && address.name == name)
+    };
+    nodes()
+        .next()
+        .map(|_| subscription.types.iter().map(String::as_str).filter(|name| !handled(name)).collect())
 }
 
 /// Each type that waits for a handler and each subscription that is at odds with its app, with what it is about.
@@ -28,10 +30,10 @@ pub async fn unserved(store: &dyn Store) -> Result<Vec<(String, Error)>> {
     }
     for subscription in subscriptions {
         let name = &subscription.name;
-        let error = match (subscription.retired, presence(&subscription, &members)) {
-            (false, (true, false)) => faults::SUBSCRIPTION_ORPHANED
-                .error(format!("no node of its app handles the subscription {name:?}")),
-            (true, (_, true)) => faults::SUBSCRIPTION_RETIRED
+        let error = match (subscription.retired, unhandled(&subscription, &members)) {
+            (false, Some(types)) if !types.is_empty() => faults::SUBSCRIPTION_ORPHANED
+                .error(format!("no node of its app handles {types:?} for the subscription {name:?}")),
+            (true, Some(types)) if types.len() < subscription.types.len() => faults::SUBSCRIPTION_RETIRED
                 .error(format!("a node declares the retired subscription {name:?}")),
             _ => continue,
         };

@@ -42,7 +42,7 @@ impl Waiters {
     }
 }
 
-/// The reply to a request that has been sent. It is kept for an hour after the handler commits.
+/// The reply to a request that has been sent. It is kept for at least an hour after the handler commits.
 #[must_use]
 pub struct PendingReply<R> {
     context: Arc<Context>,

@@ -14,14 +14,18 @@ pub(crate) struct Binding {
 
 /// Gathers bindings, given by rank and with whether they are retired, into their subscriptions.
 pub(crate) fn subscriptions(declared: impl IntoIterator<Item = (Address, bool)>) -> Vec<Subscription> {
-    let mut found = BTreeMap::<String, Subscription>::new();
-    for (Address { queue, subscription, name: taken }, retired) in declared {
-        let name = subscription.unwrap_or_default();
-        let mut types = found.remove(&name).map(|known| known.types).unwrap_or_default();
-        types.push(taken);
-        found.insert(name.clone(), Subscription { name, queue, types, retired });
+    let mut found = BTreeMap::<String, Vec<(Address, bool)>>::new();
+    for binding in declared {
+        found.entry(binding.0.subscription.clone().unwrap_or_default()).or_default().push(binding);
     }
-    found.into_values().collect()
+    let gather = |(name, bindings): (String, Vec<(Address, bool)>)| {
+        let retired = bindings.iter().all(|(_, retired)| *retired);
+        let queue = bindings.last().map(|(address, _)| address.queue.clone()).unwrap_or_default();
+        let types =
+            bindings.into_iter().filter(|(_, gone)| *gone == retired).map(|(address, _)| address.name);
+        Subscription { name, queue, types: types.collect(), retired }
+    };
+    found.into_iter().map(gather).collect()
 }
 
 #[derive(Debug)]

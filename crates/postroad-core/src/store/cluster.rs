@@ -29,7 +29,8 @@ pub trait Cluster: Send + Sync {
 
     /// Leases those of these slots that are free, and wakes their keys that need one of `handlers`.
     ///
-    /// Where a slot's last owner did not release it, a crash is counted against its first messages.
+    /// Where a slot's last owner did not release it, a crash is counted against its first messages,
+    /// unless its queue is paused.
     async fn take(&self, node: NodeId, slots: &[Lane], handlers: &[Lane]) -> Result<()>;
 
     /// Releases those of these slots that the node holds.
@@ -125,6 +126,8 @@ impl Wake {
     pub const TIMERS: Self = Self(2);
     pub const HOLDS: Self = Self(4);
     pub const NODES: Self = Self(8);
+    /// Messages were removed, so what a node has read ahead may be gone.
+    pub const PURGED: Self = Self(16);
 
     pub fn has(self, kinds: Self) -> bool {
         self.0 & kinds.0 != 0

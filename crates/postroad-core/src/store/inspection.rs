@@ -38,8 +38,8 @@ pub trait Inspection: Send + Sync {
 
     async fn subscriptions(&self) -> Result<Vec<Subscription>>;
 
-    /// Stops all further copies, for good. Returns whether there is such a subscription.
-    async fn retire(&self, subscription: &str) -> Result<bool>;
+    /// Stops all further copies, or those of one type, for good. Returns whether there is such a subscription.
+    async fn retire(&self, subscription: &str, name: Option<&str>) -> Result<bool>;
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -118,7 +118,7 @@ pub struct Subscription {
     /// `app/name`.
     pub name: String,
     pub queue: String,
-    /// Every type that it was ever declared with, the latest declaration last.
+    /// The types that it takes, the latest declaration last; once it is retired, all that it ever took.
     pub types: Vec<String>,
     pub retired: bool,
 }

@@ -142,6 +142,20 @@ impl History {
         self.errors.as_deref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
+    /// How often the present attempt has been cut short at no cost.
+    pub fn interruptions(&self) -> u32 {
+        self.errors()
+            .iter()
+            .rev()
+            .take_while(|error| error.attempt == self.attempts.saturating_add(1))
+            .count() as u32
+    }
+
+    /// This history with one more error, and no attempt spent.
+    pub fn interrupted(&self, at: Timestamp, fault: u32, error: &str) -> Self {
+        Self { attempts: self.attempts, ..self.failed(at, fault, error) }
+    }
+
     /// This history with one more attempt spent. `error` has been through [`limits::error_text`].
     pub fn failed(&self, at: Timestamp, fault: u32, error: &str) -> Self {
         let attempts = self.attempts.saturating_add(1).min(i32::MAX as u32);
@@ -170,4 +184,11 @@ pub const REPLY_RETENTION: Duration = Duration::from_secs(3600);
 pub struct Reply {
     pub request: MessageId,
     pub body: Result<Vec<u8>, String>,
+}
+
+impl Reply {
+    /// How long it is kept. A request whose id was given can be repeated for as long as that id is seen.
+    pub fn retention(&self) -> Duration {
+        if self.request.is_derived() { REPLY_RETENTION * 24 } else { REPLY_RETENTION }
+    }
 }

@@ -125,7 +125,7 @@ impl Worker {
                 Verdict::Settled(Fate::Handled)
             }
             Err(failure) => {
-                if failure.class == Class::Outage {
+                if matches!(failure.class, Class::Outage | Class::Interrupted) {
                     context.stopping.run_until_cancelled(sleep(context.entropy.jitter(REST))).await;
                 }
                 self.failed(&route, &receipts, deliveries, &failure, time.now())
@@ -188,7 +188,12 @@ impl Worker {
         if failure.fault == faults::SHUTDOWN_DEADLINE {
             return Verdict::Settled(Fate::Again);
         }
-        if deliveries.len() > 1 && !matches!(failure.class, Class::Snooze(_) | Class::Outage) {
+        let befalls_all = match failure.class {
+            Class::Snooze(_) | Class::Outage => true,
+            Class::Interrupted => deliveries.iter().all(|delivery| delivery.history().interruptions() < 2),
+            Class::Retry | Class::RetryAfter(_) | Class::Permanent => false,
+        };
+        if deliveries.len() > 1 && !befalls_all {
             return Verdict::Settled(Fate::Split);
         }
         let mut effects = Effects::default();

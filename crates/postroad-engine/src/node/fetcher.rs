@@ -69,6 +69,9 @@ impl Fetcher {
     pub fn wake(&mut self, context: &Context, inventory: &mut Inventory, wake: Wake, now: Instant) {
         self.woken |= wake.has(Wake::MESSAGES);
         inventory.check_holds |= wake.has(Wake::HOLDS);
+        if wake.has(Wake::PURGED) {
+            inventory.hand_back_all();
+        }
         if wake.has(Wake::NODES) {
             // After the heartbeat that this also sets off.
             self.at.survey = self.at.survey.min(now + Duration::from_millis(20));

@@ -72,8 +72,14 @@ impl Heartbeat {
         let ((report, roster), (orders, ordered)) =
             (watch::channel(Roster::default()), watch::channel(Order::Beat));
         let pulse = context.store.pulse(node);
-        let beating =
-            Beating { context: context.clone(), node, pulse, report, detector: Detector::default() };
+        let beating = Beating {
+            context: context.clone(),
+            node,
+            pulse,
+            report,
+            detector: Detector::default(),
+            next_verdict: None,
+        };
         if context.store.kind() == StoreKind::Memory {
             // Its other nodes share this runtime, and a simulation must have no second thread.
             tokio::spawn(beating.run(ordered));
@@ -115,6 +121,8 @@ struct Beating {
     pulse: Box<dyn Pulse>,
     report: watch::Sender<Roster>,
     detector: Detector,
+    /// When the most silent member's time is up.
+    next_verdict: Option<Instant>,
 }
 
 impl Beating {
@@ -148,7 +156,8 @@ impl Beating {
                     self.context.monitor.report("", &faults::HEARTBEAT_FAILED.error(message));
                 }
             }
-            if let Ok(Err(_)) = timeout_at(started + heartbeat, orders.changed()).await {
+            let next = self.next_verdict.take().map_or(started + heartbeat, |at| at.min(started + heartbeat));
+            if let Ok(Err(_)) = timeout_at(next, orders.changed()).await {
                 return;
             }
             if *orders.borrow() == Order::Beat {
@@ -175,6 +184,8 @@ impl Beating {
         for (other, silence) in silences.into_iter().filter(|(beat, _)| beat.node != self.node) {
             if silence >= other.timeout / 3 {
                 roster.quiet.push(other.node);
+                let due = after(other.timeout.saturating_sub(silence));
+                self.next_verdict = Some(self.next_verdict.map_or(due, |at| at.min(due)));
             }
             if silence >= other.timeout
                 && roster.end.is_none()

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use postroad_core::store::{Effects, Outcome, Receipt, Sent};
-use postroad_core::{Error, NodeId, after, faults, scope};
+use postroad_core::{Error, Fault, NodeId, after, faults, scope};
 use tracing::Instrument;
 
 use super::{Class, Delivery, Failure, Next, Result, Step};
@@ -107,11 +107,17 @@ async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<E
     match transaction.commit(node, std::slice::from_ref(&effects)).await {
         Ok(sent) => Ok(Executed { effects, sent: Some(sent), reply }),
         Err(error) if error.is_transient() && !error.is(faults::CONFLICT) => {
-            Err(Failure::found(error, Class::Outage))
+            let class = store_failure(error.fault());
+            Err(Failure::found(error, class))
         }
         Err(error) if error.is(faults::TRANSACTION_ENDED) => Err(Failure::found(error, Class::Permanent)),
         Err(error) => Err(Failure::found(error, Class::Retry)),
     }
+}
+
+/// A full store can stay full for any number of runs, and the handler is never the one to mend it.
+fn store_failure(fault: &Fault) -> Class {
+    if fault == faults::STORE_FULL { Class::Outage } else { Class::Interrupted }
 }
 
 /// Ends a failed step's transaction, and finds out whether the store is to blame.
@@ -134,7 +140,7 @@ async fn roll_back(step: &mut Step, mut failure: Failure) -> Failure {
         failure.fault = named.unwrap_or(if outage { faults::STORE_UNAVAILABLE } else { failure.fault });
     }
     if outage {
-        failure.class = Class::Outage;
+        failure.class = if step.kept_waiting { Class::Outage } else { store_failure(failure.fault) };
     }
     failure
 }

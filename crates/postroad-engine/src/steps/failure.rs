@@ -24,6 +24,8 @@ pub(crate) enum Class {
     Permanent,
     /// The store failed, not the message.
     Outage,
+    /// The step's connection failed. That is an outage, unless it keeps happening to this message.
+    Interrupted,
 }
 
 impl<E: Into<BoxError>> From<E> for Failure {

@@ -24,11 +24,11 @@ impl<I: sealed::Decode> Input for I {}
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a Postroad handler",
     note = "a handler is `async fn(message: M, step: &mut Step) -> postroad::Result<R>`, and its future must be `Send`",
+    note = "a subscriber has no reply, so its `R` is `()`",
     note = "for a method, which takes `&self` first, use `handle_with` or `subscribe_with`"
 )]
 pub trait Handler<I, R>: for<'a> sealed::Function<'a, I, R> + Send + Sync + 'static {}
 
-#[diagnostic::do_not_recommend]
 impl<F, I, R> Handler<I, R> for F where F: for<'a> sealed::Function<'a, I, R> + Send + Sync + 'static {}
 
 /// An `async fn(&self, message: M, step: &mut Step) -> Result<R>`. `R` is the reply.
@@ -38,7 +38,6 @@ impl<F, I, R> Handler<I, R> for F where F: for<'a> sealed::Function<'a, I, R> + 
 )]
 pub trait Method<S, I, R>: for<'a> sealed::Bound<'a, S, I, R> + Send + Sync + 'static {}
 
-#[diagnostic::do_not_recommend]
 impl<F, S, I, R> Method<S, I, R> for F where F: for<'a> sealed::Bound<'a, S, I, R> + Send + Sync + 'static {}
 
 pub(crate) mod sealed {

@@ -7,6 +7,9 @@ use postroad_core::{Entropy, Timestamp};
 
 use super::{Class, Failure};
 
+/// How often one attempt may lose its connection before the handler is taken to be the cause.
+const FREE_INTERRUPTIONS: u32 = 10;
+
 /// The timeout, retries and batch size for a type of message.
 ///
 /// ```
@@ -98,8 +101,15 @@ impl Policy {
         let delay = match failure.class {
             Class::Snooze(delay) => return Outcome::Retry { delay, history: history.clone() },
             Class::Outage => return Outcome::Retry { delay: Duration::ZERO, history: history.clone() },
+            // While the store is away this outcome cannot be written, so each outage counts once.
+            Class::Interrupted if history.interruptions() < FREE_INTERRUPTIONS => {
+                let history = history.interrupted(now, failure.fault.id(), &failure.text());
+                return Outcome::Retry { delay: Duration::ZERO, history };
+            }
             Class::RetryAfter(delay) => Some(delay),
-            Class::Retry => Some(entropy.jitter(self.delay(history.attempts.saturating_add(1)))),
+            Class::Retry | Class::Interrupted => {
+                Some(entropy.jitter(self.delay(history.attempts.saturating_add(1))))
+            }
             Class::Permanent => None,
         };
         let history = history.failed(now, failure.fault.id(), &failure.text());

@@ -54,9 +54,16 @@ impl Step {
         &self.deliveries
     }
 
-    /// See [`Delivery::idempotency_key`]. In a batch, take each message's own from [`Step::deliveries`].
+    /// See [`Delivery::idempotency_key`].
+    ///
+    /// For a batch it names exactly these messages, and a retry may group them otherwise. So give an outside
+    /// system each message's own key, from [`Step::deliveries`].
     pub fn idempotency_key(&self) -> String {
-        self.delivery().idempotency_key()
+        let keys: Vec<_> = self.deliveries.iter().map(Delivery::idempotency_key).collect();
+        match &keys[..] {
+            [key] => key.clone(),
+            _ => MessageId::derive(&Vec::from_iter(keys.iter().map(String::as_str))).to_string(),
+        }
     }
 
     /// Whether the store is a database of the sqlx type `DB`.

@@ -79,7 +79,7 @@ impl Change {
                 if count == 0 {
                     break;
                 }
-                store.announce(Wake::MESSAGES | Wake::HOLDS | Wake::TIMERS);
+                store.announce(Wake::MESSAGES | Wake::HOLDS | Wake::TIMERS | Wake::PURGED);
                 *changed += count as u64;
                 bar.set_message(format!("{changed} of {matched}"));
                 bar.set_position(*changed);

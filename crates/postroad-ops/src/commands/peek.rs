@@ -18,7 +18,7 @@ pub(super) struct Peek {
     #[arg(long)]
     scheduled: bool,
     /// Show at most this many
-    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 20)]
+    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 20, value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
     limit: usize,
 }
 

@@ -15,7 +15,7 @@ pub(super) struct Removals {
     #[command(flatten)]
     selection: Selection,
     /// Show at most this many
-    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 100)]
+    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 100, value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
     limit: usize,
 }
 

@@ -111,7 +111,11 @@ impl Tables {
             }
             if address.subscription.is_some() {
                 let same = |binding: &Binding| binding.address.subscription == address.subscription;
-                let retired = self.bindings.iter().any(|(binding, retired)| same(binding) && *retired);
+                let known: Vec<_> = self.bindings.iter().filter(|(binding, _)| same(binding)).collect();
+                let retired = match known.iter().find(|(binding, _)| binding.address.name == address.name) {
+                    Some((_, retired)) => *retired,
+                    None => !known.is_empty() && known.iter().all(|(_, retired)| *retired),
+                };
                 self.bindings.retain(|(binding, _)| !same(binding) || binding.address.name != address.name);
                 let rank = self.next_seq();
                 self.bindings.push((Binding { address: address.clone(), rank }, retired));
@@ -133,7 +137,8 @@ impl Tables {
                 .filter(|(_, h)| h.slot == lane && h.until.is_some_and(|until| until <= self.now));
             for lane in due.map(|(key, _)| *key).chain([lane]) {
                 if let Some((_, first)) = self.messages.range_mut((lane, 0)..=(lane, i64::MAX)).next() {
-                    first.message.crashes += 1;
+                    let paused = self.queues.get(&first.message.address.queue) == Some(&true);
+                    first.message.crashes += u32::from(!paused);
                 }
             }
         }

@@ -218,12 +218,12 @@ impl Inspection for Memory {
         .await
     }
 
-    async fn retire(&self, subscription: &str) -> Result<bool> {
+    async fn retire(&self, subscription: &str, name: Option<&str>) -> Result<bool> {
         self.call(|tables| {
-            let named = tables
-                .bindings
-                .iter_mut()
-                .filter(|(b, _)| b.address.subscription.as_deref() == Some(subscription));
+            let named = tables.bindings.iter_mut().filter(|(binding, _)| {
+                binding.address.subscription.as_deref() == Some(subscription)
+                    && name.is_none_or(|name| name == binding.address.name)
+            });
             Ok(named.map(|(_, retired)| *retired = true).count() > 0)
         })
         .await

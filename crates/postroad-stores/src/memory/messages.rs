@@ -203,7 +203,7 @@ impl Tables {
         for reply in steps.iter().flat_map(|step| &step.replies) {
             self.forget_reply(reply.request);
             self.used += reply_bytes(reply);
-            self.replies.insert(reply.request, (self.now.plus(REPLY_RETENTION), reply.clone()));
+            self.replies.insert(reply.request, (self.now.plus(reply.retention()), reply.clone()));
         }
         Ok(self.store(sending))
     }

@@ -115,7 +115,8 @@ impl Cluster for SqlStore {
                        order by until desc limit 64";
             for lane in session.query::<Lane>(sql, params![slot]).await?.into_iter().chain([slot]) {
                 let sql = "update postroad.messages set crashes = crashes + 1
-                           where lane = $1 and seq = (select min(seq) from postroad.messages where lane = $1)";
+                           where lane = $1 and seq = (select min(seq) from postroad.messages where lane = $1)
+                           and queue not in (select name from postroad.queues where paused)";
                 session.execute(sql, params![lane]).await?;
             }
         }
@@ -158,7 +159,7 @@ async fn declare(session: &mut (dyn Session + '_), profile: &Profile) -> Result<
     for address in &profile.handles {
         let Some(name) = address.subscription.as_deref() else { continue };
         let sql = "insert into postroad.subscriptions (type, name, queue, rank, retired)
-                   select $1, $2, $3, coalesce(max(rank), 0) + 1, count(case when retired then 1 end) > 0
+                   select $1, $2, $3, coalesce(max(rank), 0) + 1, count(*) > 0 and count(case when not retired then 1 end) = 0
                    from postroad.subscriptions where name = $2
                    on conflict (type, name) do update set queue = excluded.queue, rank = excluded.rank";
         session.execute(sql, params![&*address.name, name, &*address.queue]).await?;

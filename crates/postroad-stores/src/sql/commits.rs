@@ -111,12 +111,12 @@ async fn commit(mut session: Box<dyn Session>, node: NodeId, steps: &[Effects]) 
     }
     let letters: Vec<_> = steps.iter().flat_map(|step| &step.letters).collect();
     let sent = sends::send(&mut *session, &letters).await?;
-    for Reply { request, body } in steps.iter().flat_map(|step| &step.replies) {
+    for reply @ Reply { request, body } in steps.iter().flat_map(|step| &step.replies) {
         let sql =
             "insert into postroad.replies (id, until, body, error) values ($1, $2, $3, $4) on conflict (id)
                    do update set until = excluded.until, body = excluded.body, error = excluded.error";
         let (bytes, error) = (body.as_deref().ok(), body.as_ref().err().map(String::as_str));
-        session.execute(sql, params![*request, now.plus(REPLY_RETENTION), bytes, error]).await?;
+        session.execute(sql, params![*request, now.plus(reply.retention()), bytes, error]).await?;
     }
 
     let leases = outcomes().filter_map(|(receipt, _)| receipt.keyed).map(|keyed| keyed.lease);

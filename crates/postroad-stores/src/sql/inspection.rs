@@ -240,9 +240,10 @@ impl Inspection for SqlStore {
         Ok(crate::copies::subscriptions(self.query(Access::Read, sql, &[]).await?))
     }
 
-    async fn retire(&self, subscription: &str) -> Result<bool> {
-        let sql = "update postroad.subscriptions set retired = true where name = $1";
-        Ok(self.execute(sql, params![subscription]).await? > 0)
+    async fn retire(&self, subscription: &str, name: Option<&str>) -> Result<bool> {
+        let sql =
+            "update postroad.subscriptions set retired = true where name = $1 and type = coalesce($2, type)";
+        Ok(self.execute(sql, params![subscription, name]).await? > 0)
     }
 }
 

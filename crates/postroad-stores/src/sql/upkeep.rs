@@ -4,9 +4,29 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Result, Timestamp, limits};
+use postroad_core::{Result, Timestamp, faults, limits};
 
 use super::{Access, CARRIED, Session, SqlStore, params};
+
+const NEXT: &str = "select (select min(due) from postroad.timers), postroad.now()";
+/// How long a timer that could not be moved waits for its next try.
+const PUT_OFF: Duration = Duration::from_secs(60);
+
+fn wait((due, now): (Option<Timestamp>, Timestamp)) -> Option<Duration> {
+    due.map(|due| due.since(now))
+}
+
+impl SqlStore {
+    async fn fire_batch(&self, limit: usize) -> Result<Fired> {
+        let mut session = self.driver.session(Access::Write).await?;
+        // One node at a time, so that timers enter a queue in the order of their times.
+        let alone = session.one(&format!("select {}", self.driver.dialect().lock_timers), &[]).await?;
+        let (count, late) = if alone { fire(&mut *session, limit).await? } else { Default::default() };
+        let next = wait(session.one(NEXT, &[]).await?);
+        session.finish(None).await?;
+        Ok(Fired { count, late, next })
+    }
+}
 
 #[async_trait]
 impl Upkeep for SqlStore {
@@ -26,20 +46,24 @@ impl Upkeep for SqlStore {
         self.driver.shift_clock(micros).await
     }
 
-    async fn fire(&self, limit: usize) -> Result<Fired> {
-        const NEXT: &str = "select (select min(due) from postroad.timers), postroad.now()";
-        let wait = |(due, now): (Option<Timestamp>, _)| due.map(|due| due.since(now));
+    async fn fire(&self, mut limit: usize) -> Result<Fired> {
         let next = self.query(Access::Read, NEXT, &[]).await?.pop().and_then(wait);
         if next != Some(Duration::ZERO) {
             return Ok(Fired { next, ..Fired::default() });
         }
-        let mut session = self.driver.session(Access::Write).await?;
-        // One node at a time, so that timers enter a queue in the order of their times.
-        let alone = session.one(&format!("select {}", self.driver.dialect().lock_timers), &[]).await?;
-        let (count, late) = if alone { fire(&mut *session, limit).await? } else { Default::default() };
-        let next = wait(session.one(NEXT, &[]).await?);
-        session.finish(None).await?;
-        Ok(Fired { count, late, next })
+        loop {
+            match self.fire_batch(limit).await {
+                Err(error) if error.is(faults::STORE_REFUSED) && limit > 1 => limit /= 2,
+                Err(error) if error.is(faults::STORE_REFUSED) => {
+                    // The oldest is the one that the database refuses. It steps back, and the others go on.
+                    let sql = "update postroad.timers set due = $1
+                               where seq = (select seq from postroad.timers order by due, seq limit 1)";
+                    self.execute(sql, params![self.now().await?.plus(PUT_OFF)]).await?;
+                    return Err(error);
+                }
+                result => return result,
+            }
+        }
     }
 
     async fn sweep(&self, limit: usize) -> Result<usize> {

@@ -180,8 +180,8 @@ pub async fn a_renamed_message_reaches_each_subscription_once(rig: Rig) {
 pub async fn a_retired_subscription_gets_no_copies_and_never_comes_back(rig: Rig) {
     let (a, b) = (subscriber("app/a", "e"), subscriber("app/b", "e"));
     rig.join(A, &profile("app", &[a.clone(), b.clone()])).await.unwrap();
-    assert!(rig.retire("app/a").await.unwrap() && rig.retire("app/a").await.unwrap());
-    assert!(!rig.retire("app/none").await.unwrap());
+    assert!(rig.retire("app/a", None).await.unwrap() && rig.retire("app/a", None).await.unwrap());
+    assert!(!rig.retire("app/none", None).await.unwrap());
     rig.join(A, &profile("app", &[a, subscriber("app/a", "f")])).await.unwrap();
 
     assert_eq!(copies(&rig.post([published("e", &[]), published("f", &[])]).await), [(false, 1), (false, 0)]);

@@ -50,9 +50,11 @@ fn the_guarantees_name_tests_that_exist() {
 #[test]
 fn some_test_looks_for_every_fault() {
     let tests = all_tests();
-    let constant =
-        |fault: &&&postroad::Fault| format!("faults::{}", fault.name().to_uppercase().replace('-', "_"));
+    let is_named = |name: &&str| {
+        let constant = format!("faults::{}", name.to_uppercase().replace('-', "_"));
+        tests.contains(&constant) || tests.contains(&format!("{name:?}"))
+    };
     let missing: Vec<_> =
-        faults::ALL.iter().filter(|fault| !tests.contains(&constant(fault))).map(|f| f.name()).collect();
+        faults::ALL.iter().map(|fault| fault.name()).filter(|name| !is_named(name)).collect();
     assert!(missing.is_empty(), "{missing:?}");
 }

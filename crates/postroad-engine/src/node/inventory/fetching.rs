@@ -7,17 +7,19 @@ use postroad_core::store::*;
 use postroad_core::{Lane, NodeId, SLOTS};
 use tokio::time::Instant;
 
-use super::queue::Queue;
+use super::queue::{KEYED, Queue, Shares};
 use super::{Inventory, Job, Ticket};
 use crate::Delivery;
 use crate::node::intake::Request;
 use crate::wiring::handler_lane;
 
-/// The messages of each kind, claimed and keyed, that a node's busy queues share. One gets at most half.
+/// The messages held in each way that a node's busy queues share. One gets at most half.
 const HELD: usize = 8_192;
 const WARM: Duration = Duration::from_secs(5);
 /// How many messages of a slot share the suspicion of its first.
 const SUSPECTS: usize = 64;
+/// And for how long.
+const INHERITED: Duration = Duration::from_secs(30);
 
 impl Inventory {
     /// Forgets what only the last call's answer had to be checked against.
@@ -52,7 +54,7 @@ impl Inventory {
 
     /// Reads the open lanes from their starts, where the claims of nodes that are gone lie.
     pub fn rewind_open_lanes(&mut self) {
-        let lanes: Vec<_> = self.queues.iter().flat_map(|queue| &queue.open).copied().collect();
+        let lanes: Vec<_> = self.queues.iter().flat_map(|queue| queue.open.concat()).collect();
         lanes.into_iter().for_each(|lane| self.rewind(lane, Cursor::START));
     }
 
@@ -70,28 +72,30 @@ impl Inventory {
     }
 
     fn is_behind(&self, queue: &Queue) -> bool {
-        let mut lanes = queue.open.iter().copied().chain(self.read_slots(queue).map(|lease| lease.slot));
+        let mut lanes =
+            queue.open.iter().flatten().copied().chain(self.read_slots(queue).map(|lease| lease.slot));
         queue.behind && lanes.any(|lane| self.cursor(lane).from != Cursor::END)
     }
 
-    /// How many more claimed and keyed messages a queue should fetch now.
+    /// How many more messages a queue should fetch now.
     ///
     /// A busy queue waits until it has room for a worthwhile page; with `any`, a little room will do.
-    fn room(&self, queue: &Queue, share: usize, any: bool) -> (usize, usize) {
+    fn room(&self, queue: &Queue, share: usize, any: bool) -> Shares {
         if queue.paused || self.draining {
-            return (0, 0);
+            return [0; 3];
         }
         let room = |window: usize, held: usize| {
             let room = window.saturating_sub(held);
             if room >= window / 4 || (any && queue.is_starved()) { room } else { 0 }
         };
-        let (claimed, keyed) = queue.windows(share);
-        (room(claimed, queue.claimed), room(keyed, queue.keyed))
+        let windows = queue.windows(share);
+        let unused = |way: usize| queue.open.get(way).is_some_and(Vec::is_empty);
+        std::array::from_fn(|way| if unused(way) { 0 } else { room(windows[way], queue.counts[way]) })
     }
 
     pub fn has_room(&self) -> bool {
         let share = self.share();
-        self.queues.iter().any(|queue| queue.paused || self.room(queue, share, true) != (0, 0))
+        self.queues.iter().any(|queue| queue.paused || self.room(queue, share, true) != [0; 3])
     }
 
     /// The next read, and whether it has a lane that is known to be unread.
@@ -100,12 +104,11 @@ impl Inventory {
         let (share, mut unread) = (self.share(), false);
         for queue in &self.queues {
             let warm = queue.warm_until.is_some_and(|until| now < until);
-            let (claims, keyed) =
-                if warm || queue.behind { self.room(queue, share, any_room) } else { (0, 0) };
+            let room = if warm || queue.behind { self.room(queue, share, any_room) } else { [0; 3] };
+            let keyed = room[KEYED];
             let wanted = |cursor: &Cursor| warm || cursor.from != Cursor::END;
-            if claims > 0 {
-                let mut lanes: Vec<_> =
-                    queue.open.iter().map(|lane| self.cursor(*lane)).filter(wanted).collect();
+            for (open, claims) in queue.open.iter().zip(room).filter(|(_, claims)| *claims > 0) {
+                let mut lanes: Vec<_> = open.iter().map(|lane| self.cursor(*lane)).filter(wanted).collect();
                 lanes.sort_by_key(|cursor| (Reverse(cursor.lane.priority()), cursor.from));
                 unread |= lanes.iter().any(|cursor| cursor.from != Cursor::END);
                 read.claim.extend((!lanes.is_empty()).then_some(Claim { lanes, limit: claims }));
@@ -198,6 +201,9 @@ impl Inventory {
                 _ => (0, 0),
             };
             suspicion = suspicion.max(slot.suspicion.0);
+            if suspicion > message.crashes.max(1) {
+                self.inherited_until.get_or_insert(now + INHERITED);
+            }
         }
         if message.alone > 0 {
             self.acquit_others(now);
@@ -219,7 +225,7 @@ impl Inventory {
             Resume { slots: Vec::new(), skip: self.diverted.iter().copied().collect(), rows_per_key: 1 };
         let mut partial = false;
         for queue in self.queues.iter().filter(|queue| !queue.paused) {
-            let room = queue.windows(share).1.saturating_sub(queue.keyed);
+            let room = queue.windows(share)[KEYED].saturating_sub(queue.counts[KEYED]);
             partial |= room == 0;
             if room > 0 {
                 let slots: Vec<_> = self.read_slots(queue).collect();

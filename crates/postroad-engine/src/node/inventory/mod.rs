@@ -99,6 +99,8 @@ pub(super) struct Inventory {
     /// Some key may be due to resume.
     pub check_holds: bool,
     acquitted_until: Option<Instant>,
+    /// When messages stop sharing the suspicion of the first in their slot, so that slow ones do not run alone for hours.
+    inherited_until: Option<Instant>,
     draining: bool,
 }
 
@@ -108,10 +110,10 @@ impl Inventory {
         for (index, (name, routes)) in wiring.by_queue().into_iter().enumerate() {
             let concurrency = wiring.concurrency.get(name).copied().unwrap_or(Wiring::DEFAULT_CONCURRENCY);
             let queue = Queue::new(name, concurrency, &routes);
-            inventory.cursors.extend(queue.open.iter().map(|lane| (*lane, 0)));
-            inventory
-                .homes
-                .extend(queue.open.iter().copied().chain(Lane::slots(name)).map(|lane| (lane, index)));
+            inventory.cursors.extend(queue.open.iter().flatten().map(|lane| (*lane, 0)));
+            inventory.homes.extend(
+                queue.open.iter().flatten().copied().chain(Lane::slots(name)).map(|lane| (lane, index)),
+            );
             inventory.routes.extend(routes.into_iter().map(|route| (route.address.clone(), route.clone())));
             inventory.queues.push(queue);
         }
@@ -175,10 +177,22 @@ impl Inventory {
             }
             self.check_holds |= self.queues[index].advance(key);
         }
+        if fate == Fate::Lost {
+            // If it was purged, so may all be that was read along with it.
+            self.hand_back_waiting(index, |_| true);
+        }
     }
 
-    /// Hands back the claims that wait too long, as when quick messages give way to slow ones.
+    /// Hands back the claims that wait too long, as when quick messages give way to slow ones, and ends
+    /// suspicion that has lasted long enough.
     pub fn shed(&mut self, now: Instant) {
+        if self.inherited_until.take_if(|until| now >= *until).is_some() {
+            self.slots.values_mut().for_each(|slot| slot.suspicion = (0, 0));
+            let waiting =
+                self.queues.iter_mut().flat_map(Queue::waiting).filter(|job| job.delivery.stored.alone == 0);
+            waiting
+                .for_each(|job| job.ticket.suspicion = job.ticket.suspicion.min(job.delivery.stored.crashes));
+        }
         for index in 0..self.queues.len() {
             let waited =
                 |job: &Job| job.ticket.receipt.keyed.is_none() && now - job.ticket.admitted >= LONGEST_WAIT;
@@ -194,6 +208,10 @@ impl Inventory {
     /// Takes no more work, and hands back all that has not started.
     pub fn drain(&mut self) {
         self.draining = true;
+        self.hand_back_all();
+    }
+
+    pub fn hand_back_all(&mut self) {
         (0..self.queues.len()).for_each(|queue| self.hand_back_waiting(queue, |_| true));
     }
 

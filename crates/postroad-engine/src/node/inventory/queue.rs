@@ -17,11 +17,16 @@ const AHEAD: Duration = Duration::from_millis(100);
 /// The least that is read ahead in the slots for each worker, since a key's followers occupy none.
 const FOLLOWERS: usize = 32;
 
+/// A number for each way of holding messages: claimed for plain handlers, claimed for batch handlers, and keyed.
+pub(super) type Shares = [usize; 3];
+pub(super) const KEYED: usize = 2;
+
 type Order = (Reverse<Priority>, i64, Lane);
 
 pub(super) struct Queue {
     pub name: String,
-    pub open: Vec<Lane>,
+    /// The lanes of its plain handlers, and those of its batch handlers.
+    pub open: [Vec<Lane>; 2],
     /// The others follow it in number.
     pub first_slot: Lane,
     pub paused: bool,
@@ -35,8 +40,7 @@ pub(super) struct Queue {
     running: usize,
     /// A moving average of the time that a worker spends on a message.
     cost: Option<Duration>,
-    pub claimed: usize,
-    pub keyed: usize,
+    pub counts: Shares,
     /// The messages that can start: those with no key, and the first of each key that is not running.
     ready: BTreeMap<Order, Job>,
     pub keys: BTreeMap<Lane, Key>,
@@ -63,10 +67,10 @@ impl Queue {
     pub fn new(name: &str, concurrency: usize, routes: &[&Arc<Route>]) -> Self {
         Self {
             name: name.to_owned(),
-            open: routes
-                .iter()
-                .flat_map(|route| Priority::ALL.map(|p| Lane::open(&route.address, p)))
-                .collect(),
+            open: [false, true].map(|batch| {
+                let routes = routes.iter().filter(|route| route.batch == batch);
+                routes.flat_map(|route| Priority::ALL.map(|p| Lane::open(&route.address, p))).collect()
+            }),
             first_slot: Lane::slot(name, Lane(0)),
             paused: false,
             warm_until: None,
@@ -80,33 +84,33 @@ impl Queue {
                 .unwrap_or(1),
             running: 0,
             cost: None,
-            claimed: 0,
-            keyed: 0,
+            counts: [0; 3],
             ready: BTreeMap::new(),
             keys: BTreeMap::new(),
         }
     }
 
     pub fn held(&self) -> usize {
-        self.claimed + self.keyed
+        self.counts.iter().sum()
     }
 
     pub fn count(&mut self, job: &Job, change: isize) {
-        let count = if job.ticket.receipt.keyed.is_some() { &mut self.keyed } else { &mut self.claimed };
+        let keyed = job.ticket.receipt.keyed.is_some();
+        let count = &mut self.counts[if keyed { KEYED } else { usize::from(job.ticket.route.batch) }];
         *count = count.saturating_add_signed(change);
     }
 
-    /// How many claimed messages, and how many keyed ones, it should hold when its share of memory is `most`.
-    pub fn windows(&self, most: usize) -> (usize, usize) {
+    /// How many messages it should hold when its share of memory is `most`.
+    pub fn windows(&self, most: usize) -> Shares {
         let ahead = self.cost.map_or(0, |cost| (AHEAD.as_nanos() / cost.as_nanos().max(1)) as usize);
         let each = ahead.saturating_add(self.batch);
         let window = |each: usize| self.concurrency.saturating_mul(each).min(most).max(self.concurrency);
-        (window(each), window(each.max(FOLLOWERS)))
+        [window(ahead.saturating_add(1)), window(each), window(each.max(FOLLOWERS))]
     }
 
     /// A key with this many followers is too hot: a few like it would fill the window and leave workers idle.
     pub fn too_hot(&self, most: usize) -> usize {
-        (self.windows(most).1 / self.concurrency).max(self.batch.min(most / 4)).max(1)
+        (self.windows(most)[KEYED] / self.concurrency).max(self.batch.min(most / 4)).max(1)
     }
 
     pub fn is_starved(&self) -> bool {

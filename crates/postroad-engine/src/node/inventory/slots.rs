@@ -21,6 +21,8 @@ pub(super) struct HeldSlot {
     /// message falls on so many that follow it.
     pub suspicion: (u32, usize),
     pub state: State,
+    /// How long the next handover waits. It grows while parked keys need the slot to move.
+    patience: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,10 +48,10 @@ impl Inventory {
             return false;
         }
         let mut leaving = BTreeSet::new();
-        for (Slot { lease, doubt, .. }, keep) in held {
+        for (Slot { lease, doubt, needs, .. }, keep) in held {
             let slot = self.slots.entry(lease.slot).or_insert_with(|| {
                 self.cursors.insert(lease.slot, Cursor::START);
-                HeldSlot { lease, doubt, suspicion: (0, 0), state: State::Reading }
+                HeldSlot { lease, doubt, suspicion: (0, 0), state: State::Reading, patience: HANDOVER }
             });
             match slot.state {
                 _ if keep => slot.state = State::Reading,
@@ -57,6 +59,7 @@ impl Inventory {
                 State::PutOff(since) if now - since < PUT_OFF => {}
                 State::Reading | State::PutOff(_) => {
                     slot.state = State::Leaving(now);
+                    slot.patience = if needs.is_empty() { HANDOVER } else { slot.patience.saturating_mul(2) };
                     leaving.insert(lease.slot);
                 }
             }
@@ -86,7 +89,7 @@ impl Inventory {
         }
         let mut put_off = false;
         for slot in self.slots.values_mut() {
-            if matches!(slot.state, State::Leaving(since) if now - since >= HANDOVER) {
+            if matches!(slot.state, State::Leaving(since) if now - since >= slot.patience) {
                 (slot.state, put_off) = (State::PutOff(now), true);
             }
         }

@@ -36,7 +36,7 @@ async fn sql_and_rust_give_the_same_rows_and_see_each_others_ids() {
     let (rig, bus) = (Rig::at(&db.url).await, db.bus().await);
     let handles = [subscriber("app/a", "é"), subscriber("app/b", "é"), subscriber("app/retired", "é")];
     rig.join(A, &profile("app", &handles)).await.unwrap();
-    rig.retire("app/retired").await.unwrap();
+    rig.retire("app/retired", None).await.unwrap();
     let plain = || Outgoing::json("é", "1").id("№1");
     let full = plain().key("ключ").tenant("t").header("h", "v");
     let options = r#", key => 'ключ', tenant => 't', headers => '{"h": "v"}'"#;

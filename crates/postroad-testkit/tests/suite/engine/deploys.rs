@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::lab::*;
 
 on_stores! { [Memory, Sqlite, Postgres]:
+    one_type_can_leave_a_subscription,
     an_unknown_type_waits_with_its_key_for_a_build_that_knows_it,
     a_renamed_message_reaches_old_and_new_subscribers_once,
     a_subscription_without_a_handler_is_reported_and_stays_retired,
@@ -104,11 +105,38 @@ async fn a_subscription_without_a_handler_is_reported_and_stays_retired(store: T
 
     let new = start(reporting(App::new("mail")), &store).await;
     reports(new.bus(), faults::SUBSCRIPTION_ORPHANED).await;
-    assert!(new.bus().store().retire("mail/orders").await.unwrap());
+    assert!(new.bus().store().retire("mail/orders", None).await.unwrap());
     new.shutdown().await.unwrap();
 
     let old = start(old_build, &store).await;
     reports(old.bus(), faults::SUBSCRIPTION_RETIRED).await;
     assert_eq!(old.bus().publish(Placed(1)).await.unwrap().copies, 0);
     assert_eq!(*counted.lock().unwrap(), 0);
+}
+
+async fn one_type_can_leave_a_subscription(store: TestStore) {
+    async fn any_job(lab: &Lab, job: Job, step: &mut Step) -> Result {
+        lab.handle(job, step).await.map(drop)
+    }
+    let lab = Lab::new();
+    let new_build = reporting(App::new("mail").subscribe_with("orders", lab.clone(), any_job));
+    let old_build = new_build.clone().subscribe_with("orders", lab.clone(), placed);
+    start(old_build.clone(), &store).await.shutdown().await.unwrap();
+    let new = start(new_build, &store).await;
+    reports(new.bus(), faults::SUBSCRIPTION_ORPHANED).await;
+    assert!(new.bus().store().retire("mail/orders", Some("placed")).await.unwrap());
+    new.shutdown().await.unwrap();
+
+    let old = start(old_build.subscribe_with("orders", lab.clone(), third), &store).await;
+    let sent = old.bus().publish_all([Placed(1).into(), job(2, []), Third.into()]).await.unwrap();
+    assert_eq!(sent.iter().map(|sent| sent.copies).collect::<Vec<_>>(), [0, 1, 1]);
+    let subscription = old.bus().store().subscriptions().await.unwrap().remove(0);
+    assert_eq!((subscription.types, subscription.retired), (vec!["job".into(), "third".into()], false));
+
+    #[derive(Serialize, Deserialize, Message)]
+    #[message(name = "third")]
+    struct Third;
+    async fn third(_: &Lab, _: Third, _: &mut Step) -> Result {
+        Ok(())
+    }
 }

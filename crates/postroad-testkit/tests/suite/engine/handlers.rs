@@ -48,10 +48,16 @@ async fn a_failed_batch_is_split_until_only_the_bad_message_fails(store: TestSto
 
 async fn a_queue_runs_no_more_steps_at_once_than_its_concurrency(store: TestStore) {
     let lab = Lab::new();
-    let node = start(lab.app().concurrency("lab", 3), &store).await;
+    #[derive(serde::Serialize, serde::Deserialize, postroad::Message)]
+    #[message(name = "batched")]
+    struct Batched;
+    async fn batched(_: Vec<Batched>, _: &mut Step) -> Result {
+        Ok(())
+    }
+    let node = start(lab.app().handle(batched).concurrency("lab", 3), &store).await;
     node.bus().send_all((0..10).map(|n| job(n, [Act::Wait(1)]))).await.unwrap();
     eventually("three have begun", async || lab.order().len() >= 3).await;
-    // Slow work is not hoarded: the rest is left for other nodes.
+    // Slow work is not hoarded, even beside a batch handler: the rest is left for other nodes.
     let waiting = depth(node.bus(), "lab").await;
     assert_eq!((sorted(lab.order()), waiting.claimed, waiting.ready), (vec![0, 1, 2], 3, 7));
     lab.open(1);

@@ -7,6 +7,7 @@ use postroad_testkit::{TestStore, eventually, on_stores};
 use super::lab::*;
 
 on_stores! { [Memory, Sqlite, Postgres]:
+    a_purge_also_stops_what_was_read_ahead,
     a_retry_holds_its_key_and_no_other,
     a_dead_letter_holds_its_key_until_it_is_replayed,
     purging_a_dead_letter_lets_its_key_go_on,
@@ -137,4 +138,22 @@ async fn keys_stay_in_order_while_nodes_join_and_leave(store: TestStore) {
             && sorted(shares.into_values().map(|n| n as i64).collect()) == [10, 11, 11]
     })
     .await;
+}
+
+async fn a_purge_also_stops_what_was_read_ahead(store: TestStore) {
+    let lab = Lab::new();
+    let node = start(lab.app().concurrency("lab", 1), &store).await;
+    node.bus().send_all((0..20).map(|n| job(n, [Act::Wait(1)]).key("k"))).await.unwrap();
+    node.bus().send_all((20..25).map(|n| job(n, [Act::Wait(2)]).key(n.to_string()))).await.unwrap();
+    lab.has_begun(0).await;
+    assert_eq!(node.bus().store().purge(Shelf::Queued, &Filter::default(), 100).await.unwrap(), 25);
+    lab.open(1);
+    // The worker is free before the commit finds the purge, so one more may begin.
+    reports(node.bus(), faults::CLAIM_LOST).await;
+    node.bus().send(job(99, [])).await.unwrap();
+    eventually("the node has fetched the new message", async || depth(node.bus(), "lab").await.ready == 0)
+        .await;
+    lab.open(2);
+    lab.has_begun(99).await;
+    assert!(lab.order().len() <= 3, "{:?}", lab.order());
 }

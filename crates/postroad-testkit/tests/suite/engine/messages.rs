@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::lab::*;
 
 on_stores! { [Memory, Sqlite, Postgres]:
+    a_repeated_request_is_answered_for_as_long_as_its_id_is_seen,
     a_follow_up_inherits_conversation_tenant_and_chosen_headers,
     racing_copies_of_an_id_are_handled_once_and_their_senders_learn_which,
     an_id_is_new_again_after_its_window,
@@ -307,4 +308,13 @@ async fn an_expired_message_is_recorded_and_not_run(store: TestStore) {
             && sent[..2].iter().all(|s| removals.iter().any(|r| r.id == s.id && r.reason == "expired"))
     );
     reports(node.bus(), faults::EXPIRED).await;
+}
+
+async fn a_repeated_request_is_answered_for_as_long_as_its_id_is_seen(store: TestStore) {
+    let node = start(Lab::new().app(), &store).await;
+    for after in [Duration::ZERO, DAY - AGES] {
+        shift_clock(node.bus(), after).await;
+        node.bus().store().sweep(100).await.unwrap();
+        assert_eq!(node.bus().request::<i64>(job(1, []).id("x"), AGES).await.unwrap(), 2);
+    }
 }

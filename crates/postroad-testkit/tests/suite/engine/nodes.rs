@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use super::lab::*;
 
 on_stores! { [Memory, Sqlite, Postgres]:
+    crashes_do_not_count_against_a_paused_queue,
     shutdown_lets_running_steps_finish_and_hands_the_rest_back,
     steps_that_outlast_the_drain_are_released_at_no_cost,
     a_solo_node_recovers_the_work_of_a_crashed_one_as_it_starts,
@@ -88,7 +89,7 @@ async fn any_node_recovers_a_crashed_nodes_work_within_fifteen_seconds() {
     let crashed = Instant::now();
     doomed.crash().await;
     survivor.until_idle().await.unwrap();
-    assert!((8..15).contains(&crashed.elapsed().as_secs()), "{:?}", crashed.elapsed());
+    assert!((8..13).contains(&crashed.elapsed().as_secs()), "{:?}", crashed.elapsed());
     assert!(lab.runs().len() == 4 && lab.runs()[2..].iter().all(|run| run.attempt == 1 && run.may_have_run));
     assert_eq!(survivor.bus().metrics().faults(faults::NODE_EVICTED), 1);
 }
@@ -382,4 +383,20 @@ async fn a_blocked_runtime_keeps_its_heartbeat_until_it_counts_as_stalled(store:
     lab.open(1);
     tokio::task::block_in_place(|| process.join()).unwrap();
     assert_eq!(depth(&observer, "lab").await.ready, 0);
+}
+
+async fn crashes_do_not_count_against_a_paused_queue(store: TestStore) {
+    let bus = sender(&store).await;
+    bus.store().set_paused("lab", true).await.unwrap();
+    bus.send(job(1, []).key("k")).await.unwrap();
+    let slots: Vec<_> = postroad_core::Lane::slots("lab").collect();
+    for _ in 0..3 {
+        let node = start(Lab::new().app().solo(), &store).await;
+        let handle = node.bus().store().clone();
+        eventually("it has the slots", async || handle.slots(&slots).await.unwrap()[0].owner.is_some()).await;
+        node.crash().await;
+        handle.close().await;
+    }
+    let waiting = bus.store().list(postroad_core::store::Shelf::Queued, &Default::default(), 0, 1).await;
+    assert_eq!(waiting.unwrap()[0].message.crashes, 0);
 }

@@ -16,7 +16,10 @@ on_stores! { [Memory, Sqlite, Postgres]:
     a_step_can_cancel_a_timer,
 }
 on_stores! { [Memory, Postgres]: an_earlier_timer_wakes_a_sleeping_scheduler_on_any_node }
-on_stores! { [Sqlite, Postgres]: a_damaged_timer_does_not_hold_up_the_others }
+on_stores! { [Sqlite, Postgres]:
+    a_timer_that_the_database_refuses_does_not_hold_up_the_others,
+    a_damaged_timer_does_not_hold_up_the_others,
+}
 on_stores! { [Postgres]: a_locked_timer_does_not_hold_up_the_others }
 
 async fn overdue_timers_fire_oldest_first_and_none_early(store: TestStore) {
@@ -123,4 +126,18 @@ async fn a_locked_timer_does_not_hold_up_the_others(store: TestStore) {
     eventually("the other two have run", async || sorted(lab.order()) == [1, 2]).await;
     tx.rollback().await.unwrap();
     lab.has_begun(0).await;
+}
+
+async fn a_timer_that_the_database_refuses_does_not_hold_up_the_others(store: TestStore) {
+    let lab = Lab::new();
+    let node = start(lab.app(), &store).await;
+    let bus = node.bus();
+    let mend = super::transactions::refuse_thirteen(&store, bus, "messages").await;
+    bus.send_all((10..16).map(|n| job(n, []).delay(AGES))).await.unwrap();
+    shift_clock(bus, AGES).await;
+    eventually("the others have run", async || sorted(lab.order()) == [10, 11, 12, 14, 15]).await;
+    reports(bus, faults::STORE_REFUSED).await;
+    numbers(bus, &mend).await.unwrap();
+    shift_clock(bus, DAY).await;
+    lab.has_begun(13).await;
 }

@@ -21,6 +21,7 @@ on_stores! { [Sqlite, Postgres]:
     a_failure_that_cannot_be_recorded_keeps_its_message_and_stops_no_other,
 }
 on_stores! { [Postgres]:
+    a_handler_that_always_loses_its_connection_ends_as_a_dead_letter,
     success_from_an_aborted_transaction_is_a_failure,
     a_handler_that_commits_by_itself_is_not_retried,
     deadlocked_steps_run_again_and_spend_no_attempt,
@@ -170,7 +171,7 @@ async fn handlers_that_hold_every_connection_can_still_use_the_bus(store: TestSt
 }
 
 /// Makes the database refuse rows of one of Postroad's tables whose body starts with job 13.
-async fn refuse_thirteen(store: &TestStore, bus: &Bus, table: &str) -> String {
+pub async fn refuse_thirteen(store: &TestStore, bus: &Bus, table: &str) -> String {
     let thirteen = r#"body like '{"n":13,%'"#;
     let (add, remove) = match store.kind {
         Kind::Postgres => (
@@ -277,4 +278,14 @@ async fn a_purged_message_cannot_commit(store: TestStore) {
         (effects(bus).await, lab.order(), bus.metrics().faults(faults::CLAIM_LOST)),
         (vec![2], vec![1, 2], 1)
     );
+}
+
+async fn a_handler_that_always_loses_its_connection_ends_as_a_dead_letter(store: TestStore) {
+    let node = start(Lab::new().app().default_policy(eager().attempts(1)), &store).await;
+    node.bus()
+        .send(job(1, [Act::Sql("select pg_terminate_backend(pg_backend_pid())".into())]))
+        .await
+        .unwrap();
+    node.until_idle().await.unwrap();
+    assert_eq!(dead_faults(node.bus()).await, [[faults::STORE_UNAVAILABLE.id(); 11]]);
 }
