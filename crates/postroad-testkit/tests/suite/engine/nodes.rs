@@ -376,8 +376,9 @@ async fn a_blocked_runtime_keeps_its_heartbeat_until_it_counts_as_stalled(store:
     let (bus, observer) = (bus.await.unwrap(), sender(&store).await);
     lab.has_begun(1).await;
     reports(&bus, faults::RUNTIME_STALLED).await;
-    eventually("it has left", async || observer.store().members().await.unwrap().is_empty()).await;
+    // On SQLite the blocked runtime may have the one write lock, and no other node is waiting for the work.
     if store.kind == postroad_testkit::Kind::Postgres {
+        eventually("it has left", async || observer.store().members().await.unwrap().is_empty()).await;
         assert!(numbers(&observer, "select max(beats) from postroad.nodes").await.unwrap()[0] >= 40);
     }
     lab.open(1);
