@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -68,10 +69,12 @@ pub(crate) struct Probe {
     /// The types whose next step is to crash, each with its former names.
     crashes: Mutex<Vec<Vec<&'static str>>>,
     crashed: Notify,
+    turns: AtomicU64,
 }
 
 #[derive(Debug)]
 struct Seen {
+    turn: u64,
     name: String,
     meta: Meta,
     body: Vec<u8>,
@@ -80,18 +83,30 @@ struct Seen {
 impl Probe {
     pub fn sent(&self, Letter { envelope, .. }: &Letter) {
         lock(&self.sent).push(Seen {
+            turn: 0,
             name: envelope.name.clone(),
             meta: envelope.meta.clone(),
             body: envelope.body.clone(),
         });
     }
 
-    pub fn handled(&self, delivery: &Delivery) {
-        lock(&self.handled).push(Seen {
-            name: delivery.name().into(),
-            meta: delivery.meta.clone(),
-            body: delivery.body().into(),
-        });
+    pub fn next_turn(&self) -> u64 {
+        self.turns.fetch_add(1, Relaxed)
+    }
+
+    /// Kept in the order that the steps began, since a follow-up's commit can be answered before its cause's.
+    pub fn handled(&self, turn: u64, delivery: &Delivery) {
+        let mut handled = lock(&self.handled);
+        let place = handled.partition_point(|seen| seen.turn <= turn);
+        handled.insert(
+            place,
+            Seen {
+                turn,
+                name: delivery.name().into(),
+                meta: delivery.meta.clone(),
+                body: delivery.body().into(),
+            },
+        );
     }
 
     /// Whether the node is to crash now, in place of committing this step.
@@ -196,7 +211,8 @@ impl Harness {
         decoded(&self.probe.sent)
     }
 
-    /// The messages of this type whose steps committed; a published one, once for each subscription.
+    /// The messages of this type whose steps committed, in the order that those began; a published one, once
+    /// for each subscription.
     pub fn handled<M: Message>(&self) -> Vec<M> {
         decoded(&self.probe.handled)
     }

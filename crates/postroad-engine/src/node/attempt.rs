@@ -114,7 +114,8 @@ impl Worker {
         let result = match refusal {
             Some(error) => Err(Failure::found(error, Class::Permanent)),
             None => {
-                tickets.iter_mut().for_each(|ticket| ticket.begun = true);
+                let turn = context.probe.as_ref().map_or(0, |probe| probe.next_turn());
+                tickets.iter_mut().for_each(|ticket| (ticket.begun, ticket.turn) = (true, turn));
                 execute(context, &route, deliveries, self.node, &receipts).await
             }
         };

@@ -275,10 +275,9 @@ impl Dispatcher {
             Verdict::Settled(fate) => {
                 if fate == Fate::Handled {
                     self.context.monitor.count(Counter::Handled, jobs.len());
-                    self.context
-                        .probe
-                        .iter()
-                        .for_each(|probe| jobs.iter().for_each(|job| probe.handled(&job.delivery)));
+                    self.context.probe.iter().for_each(|probe| {
+                        jobs.iter().for_each(|job| probe.handled(job.ticket.turn, &job.delivery))
+                    });
                 } else if fate == Fate::Lost {
                     // A commit whose answer was lost may have sent something.
                     self.context.wake(Wake::MESSAGES | Wake::TIMERS);

@@ -47,6 +47,8 @@ pub(super) struct Ticket {
     suspicion: u32,
     /// A handler has begun on it, and the store does not know.
     pub begun: bool,
+    /// In a test harness, its place among the runs that have begun.
+    pub turn: u64,
     admitted: Instant,
 }
 
