@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MessageId, Timestamp};
+use crate::{InstanceId, Lookup, MessageId, Timestamp};
 
 /// Which of a queue's keyless messages start first. Keyed messages keep their order, so they have none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -67,6 +67,38 @@ pub struct Meta {
     pub wants_reply: bool,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub headers: BTreeMap<String, String>,
+    /// The instance that sent it, or the latest one in the chain that led to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instance: Option<Origin>,
+    /// Present if `instance` sent it as a call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<CallTerms>,
+    /// The instance that it is addressed to, of the definition whose queue it is in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to: Option<Lookup>,
+    /// The name of the instance's timer that it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timer: Option<String>,
+    /// The time that a schedule sent it for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub occurrence: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub definition: String,
+    pub id: InstanceId,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CallTerms {
+    /// The call that this one undoes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undoes: Option<MessageId>,
+    /// Nothing rests on its staying dead, so its dead letter may be replayed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub replayable: bool,
 }
 
 impl Meta {

@@ -187,6 +187,9 @@ faults! {
         12001 TIMERS_OVERDUE "timers-overdue" "timers_overdue" Warning Wait
             "Timers are firing more than a minute late. They are caught up oldest first, in paced batches."
             "Nothing after downtime. Otherwise look at the database's load."
+        12002 OCCURRENCE_SKIPPED "occurrence-skipped" "occurrence_skipped" Warning Refuse
+            "A schedule left out occurrences, by its rule for missed or overlapping runs."
+            "If one must be made up for, run `postroad schedules trigger NAME`. If they overlap, see why its message takes so long."
     }
     "nodes" {
         13001 NODE_EVICTED "node-evicted" "node_evicted" Warning Retry
@@ -273,5 +276,40 @@ faults! {
         16004 SUBSCRIPTION_RETIRED "subscription-retired" "subscription_retired" Warning Refuse
             "This build declares a subscription that was retired. It gets no new copies."
             "Remove the handler, or give the subscription a new name."
+    }
+    "instances" {
+        17001 EARLY_MESSAGE "early-message" "early_message" Info Wait
+            "A message found no instance. It is parked until a commit creates one of its correlations, or until its time limit."
+            "Nothing, unless instances are then not found."
+        17002 INSTANCE_NOT_FOUND "instance-not-found" "instance_not_found" Error DeadLetter
+            "A message waited out its time limit, and no instance took one of its correlations. By default it is dead-lettered."
+            "Compare the correlation and the tenant in the error with those of `postroad sagas list`, and replay it once its instance exists."
+        17003 LATE_MESSAGE "late-message" "late_message" Warning Refuse
+            "A message came for an instance that had ended. It went to its late handler, or was removed and recorded."
+            "See `postroad removals`. Give the type a handler with `on_late` if it must have an effect."
+        17004 CORRELATION_TAKEN "correlation-taken" "correlation_taken" Error DeadLetter
+            "An instance claimed a correlation that another running instance has. Nothing of that step was committed."
+            "Show both instances. End the wrong one, or make the value unique, and then replay the message."
+        17005 STATE_UNREADABLE "state-unreadable" "state_unreadable" Error DeadLetter
+            "An instance's state or journal cannot be read. It is left as it is."
+            "Deploy a type or an upgrade function that reads it, and replay the message; or cancel the instance."
+        17006 STATE_NEWER "state-newer" "state_newer" Warning Wait
+            "An instance was last written by a newer build. Its messages wait, and spend no attempts."
+            "Finish the deploy. After a rollback, bring back a build that knows the version or the marker that the fault names."
+        17007 CODE_DIVERGED "code-diverged" "code_diverged" Error Wait
+            "A workflow's code departs from its journal, awaits something that is not durable, panics or has outgrown its journal. The instance is parked."
+            "See where with `postroad workflows show ID`. Mend the code, putting changes behind `flow.changed`, and run `postroad workflows resume ID`."
+        17008 CALL_FAILED "call-failed" "call_failed" Warning Refuse
+            "An instance's call was dead-lettered, expired or removed. Unless its code handles that, the instance compensates."
+            "Read the cause with `postroad dlq show ID`, and purge the dead letter once it is understood."
+        17009 COMPENSATED "compensated" "compensated" Warning Refuse
+            "An instance failed or was cancelled, and all its undos have run."
+            "See why with `postroad sagas show ID` or `postroad workflows show ID`."
+        17010 COMPENSATION_INCOMPLETE "compensation-incomplete" "compensation_incomplete" Error Wait
+            "An undo failed. The instance is kept as failed, and its earlier undos have not run."
+            "Mend the cause, and run `postroad sagas resume ID` or `postroad workflows resume ID`."
+        17011 CALL_ABANDONED "call-abandoned" "call_abandoned" Error DeadLetter
+            "A call was replayed after its instance had been told that it failed. It was not run, since its undo may have been."
+            "Purge it. If it is an undo, resume its instance instead."
     }
 }

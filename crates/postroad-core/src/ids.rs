@@ -1,4 +1,4 @@
-//! Ids of messages and nodes.
+//! Ids of messages, instances and nodes.
 
 use std::fmt;
 use std::str::FromStr;
@@ -54,6 +54,32 @@ impl FromStr for MessageId {
         Uuid::parse_str(text)
             .map(Self)
             .map_err(|_| faults::NOT_FOUND.error(format!("{text:?} is not a message id: expected a UUID")))
+    }
+}
+
+/// The generated id of a saga's or a workflow's instance: a UUID, unique across definitions and tenants.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct InstanceId(#[doc(hidden)] pub MessageId);
+
+impl fmt::Display for InstanceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.0, f)
+    }
+}
+
+impl fmt::Debug for InstanceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for InstanceId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        text.parse()
+            .map(Self)
+            .map_err(|_| faults::NOT_FOUND.error(format!("{text:?} is not an instance id: expected a UUID")))
     }
 }
 

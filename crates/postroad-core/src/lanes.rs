@@ -3,9 +3,10 @@
 //! A lane's number is a hash, so a sender finds it with no look-up and takes no lock. The hash is a stored
 //! format, which the PostgreSQL function `postroad.hash` repeats.
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Address, Priority};
+use crate::{Address, Envelope, Priority};
 
 /// How many slots the keys of a queue are spread over, and so how many nodes can share them.
 pub const SLOTS: u8 = 32;
@@ -35,7 +36,7 @@ fn hash(parts: &[&str]) -> i64 {
 /// - a **slot** holds a share of a queue's keyed messages, and is leased to one node;
 /// - an **open** lane holds the keyless messages of one address and priority, claimed row by row;
 /// - a **key** lane holds the messages of one key that were moved aside, out of their slot's way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Lane(pub i64);
 
 impl Lane {
@@ -55,6 +56,29 @@ impl Lane {
     pub fn open(address: &Address, priority: Priority) -> Self {
         let subscription = address.subscription.as_deref().unwrap_or("");
         Self(hash(&[&address.queue, subscription, &address.name]) & BASE | OPEN | priority.rank())
+    }
+
+    /// The lane that a message is sent to, and that of its key.
+    pub fn of(
+        envelope: &Envelope,
+        queue: &str,
+        subscription: Option<&str>,
+        name: &str,
+    ) -> (Self, Option<Self>) {
+        match &envelope.key {
+            Some(key) => {
+                let key = Self::key(queue, envelope.tenant.as_deref(), key);
+                (Self::slot(queue, key), Some(key))
+            }
+            None => {
+                let address = Address {
+                    queue: queue.into(),
+                    subscription: subscription.map(Into::into),
+                    name: name.into(),
+                };
+                (Self::open(&address, envelope.priority), None)
+            }
+        }
     }
 
     pub fn is_key(self) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! This crate does no I/O. It is internal and has no stable API: depend on `postroad`.
 
+mod answers;
 mod entropy;
 mod envelope;
 mod error;
@@ -9,17 +10,20 @@ pub mod faults;
 mod ids;
 mod lanes;
 pub mod limits;
+mod lookups;
 mod monitor;
 pub mod scope;
 pub mod store;
 mod time;
 
+pub use answers::{Asker, Notice, Unanswered};
 pub use entropy::Entropy;
-pub use envelope::{Address, Destination, Due, Envelope, Letter, Meta, Priority};
+pub use envelope::{Address, CallTerms, Destination, Due, Envelope, Letter, Meta, Origin, Priority};
 pub use error::{BoxError, Error, Result};
 pub use faults::Fault;
-pub use ids::{MessageId, NodeId};
+pub use ids::{InstanceId, MessageId, NodeId};
 pub use lanes::{Lane, SLOTS};
+pub use lookups::{Correlation, CorrelationId, Lookup, Sought};
 pub use monitor::{Counter, Metrics, Monitor};
 pub use time::{Timestamp, after};
 

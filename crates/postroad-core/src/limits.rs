@@ -11,6 +11,13 @@ pub const NAME_BYTES: usize = 255;
 /// The deepest nesting that serde_json reads.
 pub const JSON_DEPTH: usize = 127;
 pub const STEP_SENDS: usize = 100_000;
+/// A saga's state, and the result of an instance.
+pub const STATE_BYTES: usize = 1 << 20;
+/// All else that a live instance carries from step to step: correlations, timers, calls and undos.
+pub const PROGRESS_BYTES: usize = 32 << 20;
+/// A workflow's journal, before it must start over.
+pub const JOURNAL_ENTRIES: usize = 100_000;
+pub const JOURNAL_BYTES: usize = 64 << 20;
 /// What is kept of one attempt's error.
 pub const ERROR_BYTES: usize = 4 << 10;
 /// How many attempts' errors a message keeps: the first, and the latest.

@@ -21,14 +21,24 @@ pub enum Counter {
     Snoozed,
     TimersFired,
     Cancelled,
+    TimersSuperseded,
+    InstancesStarted,
+    InstancesCompleted,
+    WorkflowsReplayed,
+    OccurrencesSent,
 }
 
-const COUNTER_NAMES: [&str; 5] = [
+const COUNTER_NAMES: [&str; 10] = [
     "postroad_messages_sent_total",
     "postroad_messages_handled_total",
     "postroad_messages_snoozed_total",
     "postroad_timers_fired_total",
     "postroad_timers_cancelled_total",
+    "postroad_timers_superseded_total",
+    "postroad_instances_started_total",
+    "postroad_instances_completed_total",
+    "postroad_workflows_replayed_total",
+    "postroad_occurrences_sent_total",
 ];
 
 #[derive(Clone, Debug, Default)]

@@ -5,15 +5,16 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad_core::store::SharedStore;
+use postroad_core::store::{InstanceKind, SharedStore};
 use postroad_core::{Address, Entropy, Error, Monitor, faults, limits};
 use postroad_stores::StoreOptions;
 use serde::Serialize;
 
 use crate::context::Context;
+use crate::instances::{Definition, schedules};
 use crate::steps::{Call, DynMiddleware, erase};
 use crate::wiring::{Route, Settings, Wiring};
-use crate::{Handler, Input, Message, Method, Middleware, Node, Policy};
+use crate::{Handler, Input, Message, Method, Middleware, Node, Policy, Saga, Schedule, Workflow};
 
 /// An application: a name, handlers and settings. Every process of one service uses the same name.
 ///
@@ -41,6 +42,8 @@ use crate::{Handler, Input, Message, Method, Middleware, Node, Policy};
 pub struct App {
     name: String,
     handlers: Vec<Registered>,
+    definitions: Vec<Definition>,
+    schedules: Vec<Schedule>,
     queues: Vec<(&'static str, String)>,
     policies: Vec<(&'static str, Policy)>,
     default_policy: Policy,
@@ -66,6 +69,8 @@ impl App {
         Self {
             name: name.into(),
             handlers: Vec::new(),
+            definitions: Vec::new(),
+            schedules: Vec::new(),
             queues: Vec::new(),
             policies: Vec::new(),
             default_policy: Policy::new(),
@@ -115,6 +120,33 @@ impl App {
         self.register::<I>(Some(name), method(state.into(), handler))
     }
 
+    /// Runs a saga, under the name `app/name`.
+    pub fn saga<S>(mut self, saga: Saga<S>) -> Self {
+        self.definitions.push(saga.definition);
+        self
+    }
+
+    /// Runs a workflow, under the name `app/name`.
+    pub fn workflow<M>(mut self, workflow: Workflow<M>) -> Self {
+        self.definitions.push(workflow.definition);
+        self
+    }
+
+    /// Declares a schedule each time that a node starts. One that is taken out of the code goes on until it is
+    /// [removed](Schedule::remove).
+    pub fn schedule(mut self, schedule: Schedule) -> Self {
+        self.schedules.push(schedule);
+        self.run_schedules()
+    }
+
+    /// Runs the schedules that are sent to this app at run time. [`App::schedule`] implies it.
+    pub fn run_schedules(mut self) -> Self {
+        if !self.definitions.iter().any(|definition| definition.kind == InstanceKind::Schedule) {
+            self.definitions.push(schedules::definition());
+        }
+        self
+    }
+
     /// The queue that this app sends `M` to, and handles it on.
     pub fn route<M: Message>(mut self, queue: impl Into<String>) -> Self {
         self.queues.push((M::NAME, queue.into()));
@@ -132,13 +164,14 @@ impl App {
         Self { default_policy, ..self }
     }
 
-    /// How many steps of a queue each node runs at once. 16 by default.
+    /// How many steps of a queue each node runs at once. 16 by default, and 2 for that of a saga or a workflow.
     pub fn concurrency(mut self, queue: impl Into<String>, steps: usize) -> Self {
         self.concurrency.insert(queue.into(), steps);
         self
     }
 
-    /// Runs `middleware` around every handler. The first that is added is outermost.
+    /// Runs `middleware` around every handler. The first that is added is outermost. The steps of sagas and
+    /// workflows have none; the handlers that they call do.
     pub fn middleware(mut self, middleware: impl Middleware) -> Self {
         self.middleware.push(Arc::new(middleware));
         self
@@ -224,6 +257,8 @@ impl App {
             middleware: self.middleware.clone(),
             passed_headers: (!self.passed_headers.is_empty()).then(|| self.passed_headers.clone().into()),
             settings: self.settings,
+            definitions: BTreeMap::new(),
+            schedules: self.schedules.clone(),
         };
         let policies: BTreeMap<_, _> = self.policies.iter().copied().collect();
         for handler in &self.handlers {
@@ -239,10 +274,12 @@ impl App {
                     },
                     call: handler.call.clone(),
                     batch: handler.batch,
+                    instances: false,
                     policy: policies.get(handler.name).copied().unwrap_or(self.default_policy),
                 })
             }));
         }
+        wiring.define(&self.name, &self.definitions, self.default_policy);
         let mistakes = self.mistakes(&wiring);
         if mistakes.is_empty() {
             return Ok(wiring);
@@ -263,9 +300,7 @@ impl App {
             )
             .chain(self.queues.iter().map(|(_, queue)| ("the queue", queue)))
             .chain(
-                addresses
-                    .clone()
-                    .flat_map(|address| [("the queue", &address.queue), ("the type", &address.name)]),
+                addresses.flat_map(|address| [("the queue", &address.queue), ("the type", &address.name)]),
             );
         found.extend(
             names.filter_map(|(what, name)| Some(limits::check_name(what, name).err()?.message().to_owned())),
@@ -274,9 +309,34 @@ impl App {
             found.insert("an app's name cannot hold a slash".into());
         }
 
+        let mut seen =
+            BTreeSet::from_iter(self.handlers.iter().filter_map(|handler| handler.subscription.as_ref()));
+        for definition @ Definition { name, kind, .. } in &self.definitions {
+            let mut mistakes = definition.mistakes();
+            if name.is_empty() || name.contains('/') {
+                mistakes.push("needs a name with no slash".into());
+            }
+            if !seen.insert(name) {
+                mistakes.push("has the name of another definition or of a subscription".into());
+            }
+            found.extend(mistakes.into_iter().map(|mistake| format!("the {kind} {name:?} {mistake}")));
+        }
+
+        let mut seen = BTreeSet::new();
+        for schedule @ Schedule { name, .. } in &self.schedules {
+            found.extend(schedule.mistake());
+            if name.contains('/') || !seen.insert(name) {
+                found.insert(format!("the schedule {name:?} needs a name of its own, with no slash"));
+            }
+        }
+
         let mut seen = BTreeSet::new();
         found.extend(
-            addresses
+            wiring
+                .routes
+                .iter()
+                .filter(|route| !route.instances)
+                .map(|route| &route.address)
                 .filter(|address| !seen.insert(*address))
                 .map(|a| format!("there are two handlers for {a}")),
         );

@@ -80,9 +80,8 @@ impl Bus {
         let Executed { effects, sent, reply } =
             execute(context, &route, &mut vec![delivery], NodeId(0), &[]).await?;
         let steps = [effects];
-        let writes = !(steps[0].letters.is_empty() && steps[0].cancels.is_empty());
         let sent = match sent {
-            None if writes => context.store.commit(NodeId(0), &steps).await.map_err(refused)?,
+            None if !steps[0].is_bare() => context.store.commit(NodeId(0), &steps).await.map_err(refused)?,
             sent => sent.unwrap_or_default(),
         };
         context.committed(&steps, &sent);
@@ -134,7 +133,7 @@ impl Bus {
         }
         let route = self.0.wiring.routes.iter().find(|route| {
             let address = &route.address;
-            (address.name == envelope.name && address.subscription.is_none())
+            (address.name == envelope.name && address.subscription.is_none() && !route.instances)
                 && matches!(&to, Destination::Queue(queue) if *queue == address.queue)
         });
         let route = route.ok_or_else(|| {

@@ -110,10 +110,23 @@ impl Context {
     pub fn committed(&self, steps: &[Effects], sent: &[Sent]) {
         let letters = || steps.iter().flat_map(|step| &step.letters);
         self.count_sent(letters(), sent);
-        let mut outcomes = steps.iter().flat_map(|step| &step.outcomes);
-        let timer = outcomes
-            .any(|(receipt, outcome)| receipt.keyed.is_none() && matches!(outcome, Outcome::Retry { .. }));
-        self.wake(Wake::of(letters()) | if timer { Wake::TIMERS } else { Wake::NONE });
+        let mut wake = Wake::of(letters());
+        for (receipt, outcome) in steps.iter().flat_map(|step| &step.outcomes) {
+            match outcome {
+                Outcome::Retry { .. } if receipt.keyed.is_none() => wake = wake | Wake::TIMERS,
+                // It is back in its queue if its instance came meanwhile.
+                Outcome::Parked { .. } => wake = wake | Wake::TIMERS | Wake::MESSAGES,
+                _ => {}
+            }
+        }
+        for changes in steps.iter().filter_map(|step| step.changes.as_deref()) {
+            if !changes.withdrawn.is_empty() {
+                wake = wake | Wake::MESSAGES | Wake::HOLDS | Wake::PURGED;
+            } else if !changes.transfers.is_empty() {
+                wake = wake | Wake::MESSAGES;
+            }
+        }
+        self.wake(wake);
         steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.waiters.deliver(reply));
     }
 }

@@ -6,6 +6,7 @@ mod app;
 mod bus;
 mod context;
 pub mod deploys;
+mod instances;
 mod messages;
 mod node;
 mod replies;
@@ -15,6 +16,10 @@ mod wiring;
 
 pub use app::App;
 pub use bus::{Bus, Connection, Within};
+pub use instances::{
+    Call, CallError, Calling, Failed, Flow, Instance, Missed, NotFound, Overlap, Own, Receive, Reply,
+    Retention, Saga, Schedule, ScheduleReport, Sleep, Snapshot, Stray, Turn, Winner, Workflow,
+};
 pub use messages::{Codec, Json, Message, Outgoing};
 pub use node::Node;
 pub use replies::PendingReply;

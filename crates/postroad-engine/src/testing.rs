@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use postroad_core::store::{Filter, Outlook, Shelf, StoreKind};
+use postroad_core::store::{Filter, Outlook, Shelf, StoreKind, Wake};
 use postroad_core::{Letter, MessageId, Meta, Monitor, Result, faults, lock};
 use postroad_stores::{Scratch, StoreOptions};
 use tokio::sync::Notify;
@@ -70,6 +70,8 @@ pub(crate) struct Probe {
     crashes: Mutex<Vec<Vec<&'static str>>>,
     crashed: Notify,
     turns: AtomicU64,
+    /// The time on the store's clock after the last leap, in microseconds.
+    pub leapt_to: AtomicI64,
 }
 
 #[derive(Debug)]
@@ -156,6 +158,7 @@ impl Harness {
         // Declares the subscriptions, so that the test can publish at once.
         let id = harness.bus.0.entropy.node_id();
         harness.bus.store().join(id, &harness.bus.0.wiring.profile(true)).await?;
+        crate::instances::schedules::declare(&harness.bus.0).await?;
         Ok(harness)
     }
 
@@ -176,16 +179,24 @@ impl Harness {
 
     /// Moves the store's clock forward, stopping at each timer and retry on the way to run until idle.
     pub async fn advance(&mut self, duration: Duration) -> Result<()> {
-        let mut left = duration;
+        let (mut left, mut node) = (duration, self.start_node().await?);
         loop {
-            let outlook = self.run().await?;
+            let Some(outlook) = self.until_idle(&node).await? else {
+                node.crash().await;
+                node = self.start_node().await?;
+                continue;
+            };
             if left.is_zero() {
-                return Ok(());
+                return node.shutdown().await;
             }
             let leap = outlook.next.map_or(left, |next| next.min(left));
             (left, self.advanced) = (left - leap, self.advanced.saturating_add(leap));
             let micros = self.advanced.min(Duration::from_secs(1_000 * 365 * 86_400)).as_micros();
-            self.bus.store().shift_clock(micros as i64).await?;
+            let store = self.bus.store();
+            // First, since the node may find what the leap makes due before it is told.
+            self.probe.leapt_to.store(store.now().await?.plus(leap).micros(), Relaxed);
+            store.shift_clock(micros as i64).await?;
+            node.bus().0.signals.wake(Wake::TIMERS | Wake::HOLDS | Wake::MESSAGES);
         }
     }
 
@@ -253,25 +264,27 @@ impl Harness {
         }
     }
 
-    /// Starts a node, waits until it is idle, and stops it.
-    async fn run(&self) -> Result<Outlook> {
-        loop {
-            let (base, mut wiring) = (&self.bus.0, self.app.wire()?);
-            wiring.routes.retain(|route| !self.held.contains(route.address.name.as_str()));
-            let context = Context::new(base.store.clone(), base.monitor.clone(), wiring);
-            let context = Context { id_window: base.id_window, probe: Some(self.probe.clone()), ..context };
-            let node = Node::start(Arc::new(context)).await?;
-            let outlook = tokio::select! {
-                biased;
-                () = self.probe.crashed.notified() => None,
-                outlook = node.until(|outlook| !outlook.busy) => Some(outlook?),
-                () = tokio::time::sleep(LONGEST_RUN) => {
-                    return Err(faults::NODE_FAILED.error(format!("the app was still busy after {LONGEST_RUN:?}: do its handlers send in a circle?")));
-                }
-            };
-            match outlook {
-                Some(outlook) => return node.shutdown().await.map(|()| outlook),
-                None => node.crash().await,
+    async fn start_node(&self) -> Result<Node> {
+        let (base, mut wiring) = (&self.bus.0, self.app.wire()?);
+        wiring.routes.retain(|route| !self.held.contains(route.address.name.as_str()));
+        let context = Context::new(base.store.clone(), base.monitor.clone(), wiring);
+        Node::start(Arc::new(Context {
+            id_window: base.id_window,
+            probe: Some(self.probe.clone()),
+            ..context
+        }))
+        .await
+    }
+
+    /// Returns `None` if the node is to crash.
+    async fn until_idle(&self, node: &Node) -> Result<Option<Outlook>> {
+        tokio::select! {
+            biased;
+            () = self.probe.crashed.notified() => Ok(None),
+            outlook = node.until(|outlook| !outlook.busy) => outlook.map(Some),
+            () = tokio::time::sleep(LONGEST_RUN) => {
+                let why = format!("the app was still busy after {LONGEST_RUN:?}: do its handlers send in a circle?");
+                Err(faults::NODE_FAILED.error(why))
             }
         }
     }

@@ -1,14 +1,16 @@
 //! An app's handlers and settings, checked and ready to run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use postroad_core::store::Profile;
-use postroad_core::{Address, Lane, Priority};
+use postroad_core::{Address, Lane, Notice, Priority, Result, faults, limits};
 
-use crate::Policy;
+use crate::instances::schedules::SCHEDULES;
+use crate::instances::{Cache, Definition, Runner};
 use crate::steps::{Call, DynMiddleware};
+use crate::{Policy, Schedule};
 
 #[derive(Default)]
 pub(crate) struct Wiring {
@@ -22,6 +24,9 @@ pub(crate) struct Wiring {
     pub middleware: Vec<Arc<dyn DynMiddleware>>,
     pub passed_headers: Option<Arc<[String]>>,
     pub settings: Settings,
+    /// Its sagas and workflows, by their full names.
+    pub definitions: BTreeMap<String, Arc<Definition>>,
+    pub schedules: Vec<Schedule>,
 }
 
 /// A handler at one address.
@@ -29,6 +34,8 @@ pub(crate) struct Route {
     pub address: Address,
     pub call: Arc<dyn Call>,
     pub batch: bool,
+    /// It is a saga's or a workflow's.
+    pub instances: bool,
     pub policy: Policy,
 }
 
@@ -63,9 +70,71 @@ pub(crate) fn handler_lane(address: &Address) -> Lane {
 
 impl Wiring {
     pub const DEFAULT_CONCURRENCY: usize = 16;
+    /// Its steps are batches that wait only for the store.
+    const DEFINITION_CONCURRENCY: usize = 2;
 
     pub fn queue_of<'a>(&'a self, name: &str, type_queue: Option<&'a str>) -> Option<&'a str> {
         self.queues.get(name).map(String::as_str).or(type_queue).or(self.app.as_deref())
+    }
+
+    /// The full name of a definition: that of this app's, unless it has a slash.
+    pub fn qualified(&self, definition: &str) -> Result<String> {
+        limits::check_name("the definition", definition)?;
+        if definition.contains('/') {
+            return Ok(definition.into());
+        }
+        let own = self.app.as_ref().map(|app| format!("{app}/{definition}"));
+        own.filter(|name| self.definitions.contains_key(name)).ok_or_else(|| {
+            let why = if definition == SCHEDULES {
+                "this process runs no schedules: call `App::run_schedules`, or name another's as \"app/name\"".into()
+            } else {
+                format!("this process has no saga or workflow {definition:?}: name another's as \"app/{definition}\"")
+            };
+            faults::NOT_FOUND.error(why)
+        })
+    }
+
+    /// Gives each definition a queue and a subscription of its name. One that maps a type also takes it from
+    /// the app's own queue, if nothing else in the app does.
+    pub fn define(&mut self, app: &str, definitions: &[Definition], default_policy: Policy) {
+        let (cache, mut sent) = (Arc::new(Cache::default()), BTreeMap::<_, Vec<_>>::new());
+        for definition in definitions {
+            let name = format!("{app}/{}", definition.name);
+            let mut definition = definition.clone();
+            definition.name.clone_from(&name);
+            let definition = Arc::new(definition);
+            let call: Arc<dyn Call> =
+                Arc::new(Runner { definition: definition.clone(), cache: cache.clone() });
+            let route = |queue: &str, subscription: Option<&String>, type_name: &str| {
+                Arc::new(Route {
+                    address: Address {
+                        queue: queue.into(),
+                        subscription: subscription.cloned(),
+                        name: type_name.into(),
+                    },
+                    call: call.clone(),
+                    batch: true,
+                    instances: true,
+                    policy: definition.policy.unwrap_or(default_policy),
+                })
+            };
+            self.routes.push(route(&name, None, Notice::NAME));
+            for input in &definition.inputs {
+                for type_name in input.names() {
+                    self.routes.push(route(&name, None, type_name));
+                    if input.mapping.is_some() {
+                        self.routes.push(route(&name, Some(&name), type_name));
+                        sent.entry(type_name).or_default().push(route(app, None, type_name));
+                    }
+                }
+            }
+            self.concurrency.entry(name.clone()).or_insert(Self::DEFINITION_CONCURRENCY);
+            self.definitions.insert(name, definition);
+        }
+        let taken: BTreeSet<_> = self.routes.iter().map(|route| route.address.clone()).collect();
+        let free =
+            sent.into_values().filter(|routes| routes.len() == 1 && !taken.contains(&routes[0].address));
+        self.routes.extend(free.flatten());
     }
 
     /// The routes of each queue that the app handles.
@@ -97,6 +166,7 @@ impl Wiring {
             solo,
             timeout_ms: self.settings.node_timeout.as_millis().try_into().unwrap_or(i64::MAX),
             handles: self.routes.iter().map(|route| route.address.clone()).collect(),
+            definitions: self.definitions.values().map(|known| (known.name.clone(), known.kind)).collect(),
         }
     }
 }

@@ -94,17 +94,7 @@ pub(crate) fn rows<'a>(
         let to = if duplicate { &[][..] } else { &routed.to };
         sent.push(Sent::new(envelope.id, duplicate, to.len()));
         rows.extend(to.iter().map(|&(queue, subscription, name)| {
-            let key_lane = envelope.key.as_ref().map(|key| Lane::key(queue, envelope.tenant.as_deref(), key));
-            let lane = key_lane.map_or_else(
-                || {
-                    let subscription = subscription.map(Into::into);
-                    Lane::open(
-                        &Address { queue: queue.into(), subscription, name: name.into() },
-                        envelope.priority,
-                    )
-                },
-                |key| Lane::slot(queue, key),
-            );
+            let (lane, key_lane) = Lane::of(envelope, queue, subscription, name);
             NewRow {
                 envelope,
                 queue,

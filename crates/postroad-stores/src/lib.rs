@@ -8,6 +8,7 @@ pub mod memory;
 mod options;
 #[cfg(feature = "postgres")]
 mod postgres;
+mod removals;
 mod scratch;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 mod sql;

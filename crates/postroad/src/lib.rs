@@ -6,6 +6,7 @@
 //! - [`App`] gathers handlers and starts a [`Node`].
 //! - [`Step`] is what a handler works through.
 //! - [`Bus`] sends from anywhere else, by itself or inside your own transaction.
+//! - [`Saga`] and [`Workflow`] are processes that last from seconds to months, and a [`Schedule`] recurs.
 //! - [`testing::Harness`] runs an app in a test, with time in your hands.
 //!
 //! | Feature | Gives |
@@ -14,11 +15,15 @@
 //! | `postgres` | `postgres://` stores, with TLS |
 //! | `commands` | the command line, to embed in your own binary |
 
-pub use postroad_core::store::Sent;
-pub use postroad_core::{BoxError, Error, Fault, MessageId, Metrics, Priority, faults};
+pub use postroad_core::store::{Sent, Status};
+pub use postroad_core::{
+    BoxError, Correlation, Error, Fault, InstanceId, Lookup, MessageId, Metrics, Priority, faults,
+};
 pub use postroad_engine::{
-    App, Bus, Classify, Codec, Connection, Delivery, Failure, Handler, Input, Json, Message, Method,
-    Middleware, Next, Node, OnDeadLetter, Outgoing, PendingReply, Policy, Result, Step, Within,
+    App, Bus, Call, CallError, Calling, Classify, Codec, Connection, Delivery, Failed, Failure, Flow,
+    Handler, Input, Instance, Json, Message, Method, Middleware, Missed, Next, Node, NotFound, OnDeadLetter,
+    Outgoing, Overlap, Own, PendingReply, Policy, Receive, Reply, Result, Retention, Saga, Schedule, Sleep,
+    Snapshot, Step, Stray, Turn, Winner, Within, Workflow,
 };
 pub use postroad_macros::Message;
 pub use postroad_stores::StoreOptions;

@@ -14,7 +14,7 @@ use crate::{Address, Lane, NodeId, Result};
 
 #[async_trait]
 pub trait Cluster: Send + Sync {
-    /// Makes the node a member, declares its queues and subscriptions, and, if it is Solo, ends the
+    /// Makes the node a member, declares its queues, subscriptions and definitions, and, if it is Solo, ends the
     /// membership of its app's other nodes.
     async fn join(&self, node: NodeId, profile: &Profile) -> Result<()>;
 
@@ -69,6 +69,8 @@ pub struct Profile {
     pub timeout_ms: i64,
     /// For each handler, the message's name and then its former names.
     pub handles: Vec<Address>,
+    /// Its sagas, workflows and schedules, each as `app/name`.
+    pub definitions: Vec<(String, super::InstanceKind)>,
 }
 
 /// How long a node is remembered once it is no member.

@@ -25,6 +25,7 @@ pub trait Inspection: Send + Sync {
     async fn count(&self, shelf: Shelf, filter: &Filter) -> Result<Tally>;
 
     /// Removes and records up to `limit` entries, leaving claimed messages. A dead letter lets go of its key.
+    /// Whoever waits for a message that was not yet dead is told.
     async fn purge(&self, shelf: Shelf, filter: &Filter, limit: usize) -> Result<usize>;
 
     /// Puts up to `limit` dead letters back with fresh attempts and no expiry, oldest first: at the front
@@ -106,7 +107,7 @@ pub const REMOVAL_RETENTION: Duration = Duration::from_secs(7 * 86_400);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Removal {
     pub at: Timestamp,
-    /// `cancelled`, `expired` or `purged`.
+    /// `cancelled`, `expired`, `purged`, `withdrawn`, `resent`, `late` or `not-found`.
     pub reason: String,
     pub id: MessageId,
     pub queue: String,

@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::Lease;
-use crate::{Lane, Letter, MessageId, NodeId, Result, Timestamp, limits};
+use super::{Changes, Lease};
+use crate::{CorrelationId, Lane, Letter, MessageId, NodeId, Result, Timestamp, limits};
 
 /// A sqlx connection, which a store downcasts to its own kind.
 pub type AnyConnection = dyn Any + Send;
@@ -99,9 +99,19 @@ pub struct Effects {
     pub letters: Vec<Letter>,
     pub cancels: Vec<MessageId>,
     pub replies: Vec<Reply>,
+    /// Only in a transaction that [`super::Instances::open`] began.
+    pub changes: Option<Box<Changes>>,
 }
 
 impl Effects {
+    /// Whether it writes nothing but the ends of its own messages.
+    pub fn is_bare(&self) -> bool {
+        self.letters.is_empty()
+            && self.cancels.is_empty()
+            && self.replies.is_empty()
+            && self.changes.is_none()
+    }
+
     /// Roughly the memory that it takes.
     pub fn size(&self) -> usize {
         let replies = self.replies.iter().map(|reply| reply.body.as_ref().map_or(0, Vec::len));
@@ -113,8 +123,15 @@ impl Effects {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Done,
-    /// Removed, and recorded.
-    Expired,
+    /// Removed, and recorded with this reason.
+    Removed(&'static str),
+    /// Leaves its queue and its key's order until one of these correlations has an owner, or `until`.
+    /// The step that parks a message has [`Effects::changes`].
+    Parked {
+        awaits: Vec<CorrelationId>,
+        until: Timestamp,
+        history: History,
+    },
     /// Runs again after `delay`, and is no longer suspect. A keyed message holds its key meanwhile.
     Retry {
         delay: Duration,
@@ -151,6 +168,18 @@ impl History {
             .count() as u32
     }
 
+    /// Whether it has been a dead letter.
+    pub fn has_died(&self) -> bool {
+        self.errors().iter().any(|error| error.fatal)
+    }
+
+    /// This history, with its last error as the one that made a dead letter.
+    pub fn died(self) -> Self {
+        let mut errors = self.errors();
+        errors.last_mut().into_iter().for_each(|last| last.fatal = true);
+        Self { errors: serde_json::to_string(&errors).ok(), ..self }
+    }
+
     /// This history with one more error, and no attempt spent.
     pub fn interrupted(&self, at: Timestamp, fault: u32, error: &str) -> Self {
         Self { attempts: self.attempts, ..self.failed(at, fault, error) }
@@ -163,7 +192,7 @@ impl History {
         if errors.len() >= limits::ERRORS_KEPT {
             errors.remove(1);
         }
-        errors.push(Attempt { attempt: attempts, at, fault, error: error.to_owned() });
+        errors.push(Attempt { attempt: attempts, at, fault, error: error.to_owned(), fatal: false });
         Self { attempts, errors: serde_json::to_string(&errors).ok() }
     }
 }
@@ -174,6 +203,8 @@ pub struct Attempt {
     pub at: Timestamp,
     pub fault: u32,
     pub error: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fatal: bool,
 }
 
 /// How long a reply waits for its caller.

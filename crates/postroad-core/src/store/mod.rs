@@ -5,6 +5,7 @@
 
 mod cluster;
 mod inspection;
+mod instances;
 mod messages;
 mod reading;
 mod upkeep;
@@ -13,12 +14,13 @@ use std::sync::Arc;
 
 pub use cluster::*;
 pub use inspection::*;
+pub use instances::*;
 pub use messages::*;
 pub use reading::*;
 pub use upkeep::*;
 
-pub trait Store: Messages + Reading + Cluster + Inspection + Upkeep + std::fmt::Debug {}
+pub trait Store: Messages + Reading + Cluster + Inspection + Instances + Upkeep + std::fmt::Debug {}
 
-impl<S: Messages + Reading + Cluster + Inspection + Upkeep + std::fmt::Debug> Store for S {}
+impl<S: Messages + Reading + Cluster + Inspection + Instances + Upkeep + std::fmt::Debug> Store for S {}
 
 pub type SharedStore = Arc<dyn Store>;

@@ -4,6 +4,7 @@ use postroad_core::{BoxError, Meta, limits};
 use serde::de::DeserializeOwned;
 use serde::ser::{self, Error as _, Serialize};
 use serde_json::Error;
+use serde_json::value::RawValue;
 
 use super::Codec;
 
@@ -32,6 +33,10 @@ impl Json {
         }
         Self::check_depth(&json)?;
         Ok(json)
+    }
+
+    pub(crate) fn raw(value: &impl Serialize) -> Result<Box<RawValue>, BoxError> {
+        Ok(RawValue::from_string(String::from_utf8(Self::write(value)?)?)?)
     }
 
     pub(crate) fn check_depth(json: &[u8]) -> Result<(), BoxError> {

@@ -2,10 +2,12 @@
 
 mod json;
 mod outgoing;
+mod template;
 
 pub use json::Json;
 pub use outgoing::Outgoing;
 use postroad_core::BoxError;
+pub(crate) use template::Template;
 
 /// A type that can be sent and handled. Derive it:
 ///

@@ -1,12 +1,17 @@
 //! A message on its way out, with the sender's choices.
 
+use std::borrow::Cow;
+use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use postroad_core::{Destination, Due, Envelope, Letter, MessageId, Meta, Priority, Result, faults, limits};
+use postroad_core::{
+    Destination, Due, Envelope, Letter, Lookup, MessageId, Meta, Notice, Priority, Result, faults, limits,
+};
 
 use super::{Codec, Json, Message};
 use crate::Delivery;
 use crate::context::Context;
+use crate::instances::Content;
 
 /// A message with options. Anything that takes one takes a plain message too.
 ///
@@ -20,18 +25,18 @@ use crate::context::Context;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Outgoing {
-    name: String,
-    formerly: &'static [&'static str],
-    type_queue: Option<&'static str>,
-    queue: Option<String>,
-    key: Option<String>,
-    tenant: Option<String>,
-    priority: Priority,
+    pub(super) name: String,
+    pub(crate) formerly: &'static [&'static str],
+    pub(super) type_queue: Option<Cow<'static, str>>,
+    pub(super) queue: Option<String>,
+    pub(super) key: Option<String>,
+    pub(super) tenant: Option<String>,
+    pub(super) priority: Priority,
     pub(crate) meta: Meta,
     /// Why it cannot be sent is told by the send.
-    body: Result<Vec<u8>, String>,
-    due: Option<Due>,
-    expires: Option<Due>,
+    pub(super) body: Result<Vec<u8>, String>,
+    pub(crate) due: Option<Due>,
+    pub(super) expires: Option<Due>,
 }
 
 impl<M: Message> From<M> for Outgoing {
@@ -44,7 +49,7 @@ impl Outgoing {
     pub fn new<M: Message>(message: &M) -> Self {
         let body = M::Codec::encode(message).map_err(|error| error.to_string());
         let raw = Self::raw(M::NAME, M::Codec::CONTENT_TYPE, Vec::new());
-        Self { formerly: M::FORMERLY, type_queue: M::QUEUE, key: message.key(), body, ..raw }
+        Self { formerly: M::FORMERLY, type_queue: M::QUEUE.map(Into::into), key: message.key(), body, ..raw }
     }
 
     /// A message of the type `name` whose body is already JSON. Its handler gets exactly these bytes.
@@ -76,6 +81,32 @@ impl Outgoing {
             due: None,
             expires: None,
         }
+    }
+
+    /// Asks an instance to stop and compensate. See [`Outgoing::to`] for how it is named.
+    pub fn cancellation(
+        definition: impl Into<String>,
+        instance: impl Into<Lookup>,
+        why: impl fmt::Display,
+    ) -> Self {
+        Self::notice(&Notice::Cancel { why: why.to_string(), call: None }).to(definition, instance)
+    }
+
+    pub(crate) fn unsendable(name: &str, why: String) -> Self {
+        Self { body: Err(why), ..Self::raw(name, Meta::JSON, []) }
+    }
+
+    pub(crate) fn notice(notice: &Notice) -> Self {
+        Self::raw(Notice::NAME, Meta::JSON, serde_json::to_vec(notice).unwrap_or_default())
+    }
+
+    /// Addresses it to one instance of a saga or a workflow, whatever the definition's mapping says. If its type
+    /// starts that definition, it starts the instance unless that exists.
+    ///
+    /// Another app's definition is named `app/name`. Messages that are addressed alike keep their order.
+    pub fn to(mut self, definition: impl Into<String>, instance: impl Into<Lookup>) -> Self {
+        let lookup = self.meta.to.insert(instance.into());
+        Self { key: Some(lookup.key()), queue: Some(definition.into()), ..self }
     }
 
     /// Your own id for it. A second message with this id is a duplicate, and is not stored, if it goes to the
@@ -134,10 +165,21 @@ impl Outgoing {
     /// A step does this by itself, unless it handles a batch.
     pub fn caused_by(mut self, cause: &Delivery) -> Self {
         (self.meta.conversation, self.meta.causation) = (Some(cause.conversation_id()), Some(cause.id()));
+        self.meta.instance.clone_from(&cause.meta.instance);
         for (name, value) in cause.passed_headers() {
             self.meta.headers.entry(name.into()).or_insert_with(|| value.into());
         }
         self.for_tenant(cause.tenant())
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its type and body, or why it has no body.
+    pub(crate) fn content(&self) -> Result<Content, String> {
+        let body = self.body.as_ref().map_err(|why| format!("cannot send {:?}: {why}", self.name))?;
+        Ok(Content::new(&self.name, self.meta.content_type(), body))
     }
 
     pub(crate) fn for_tenant(self, tenant: Option<&str>) -> Self {
@@ -180,8 +222,20 @@ impl Outgoing {
                 return Err(invalid("a published message goes to its subscriptions, not to a queue"));
             }
             (true, None) => Destination::Subscribers(self.formerly),
+            (false, Some(definition)) if meta.to.is_some() => {
+                let definition =
+                    context.wiring.qualified(&definition).map_err(|error| invalid(error.message()))?;
+                if context.wiring.definitions.get(&definition).is_some_and(|known| !known.takes(&name)) {
+                    return Err(invalid(&format!(
+                        "{definition:?} does not take it: declare it with `on_own`"
+                    )));
+                }
+                meta.to.iter().try_for_each(|lookup| lookup.sought(&definition, None).map(drop))?;
+                Destination::Queue(definition)
+            }
             (false, queue) => {
-                let queue = queue.or_else(|| context.wiring.queue_of(&name, self.type_queue).map(Into::into));
+                let queue = queue
+                    .or_else(|| context.wiring.queue_of(&name, self.type_queue.as_deref()).map(Into::into));
                 let queue = queue.ok_or_else(|| {
                     invalid("it has no queue: give its type `#[message(queue = \"…\")]`, or call `Outgoing::queue`")
                 })?;

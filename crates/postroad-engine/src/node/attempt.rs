@@ -1,10 +1,11 @@
 //! One attempt at a queued message or batch, from loading it to knowing what becomes of it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use postroad_core::store::{Effects, Outcome, Receipt, Reply};
-use postroad_core::{Counter, Error, Meta, NodeId, Timestamp, faults, limits};
+use postroad_core::store::{Effects, Outcome, Receipt};
+use postroad_core::{Counter, Error, Meta, NodeId, Timestamp, Unanswered, faults, limits};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
@@ -35,6 +36,12 @@ pub(super) struct StoreTime(pub Timestamp, pub Instant);
 impl StoreTime {
     pub fn now(self) -> Timestamp {
         self.0.plus(self.1.elapsed())
+    }
+
+    /// Takes into account that a test harness may have moved the clock since it was read.
+    pub fn after_leaps(self, context: &Context) -> Self {
+        let leapt_to = context.probe.as_ref().map(|probe| Timestamp::from(probe.leapt_to.load(Relaxed)));
+        leapt_to.filter(|time| *time > self.now()).map_or(self, |time| Self(time, Instant::now()))
     }
 }
 
@@ -92,12 +99,20 @@ impl Worker {
             if deliveries.len() > 1 {
                 return Verdict::Settled(Fate::Split);
             }
-            let replies = failed_reply(first, "expired before it was handled".into()).into_iter().collect();
-            return Verdict::Pending(Effects {
-                outcomes: vec![(receipts[0], Outcome::Expired)],
-                replies,
-                ..Effects::default()
-            });
+            let mut effects =
+                Effects { outcomes: vec![(receipts[0], Outcome::Removed("expired"))], ..Effects::default() };
+            let why = if first.stored.expires == Some(first.stored.sent_at) && first.meta.call.is_some() {
+                effects.outcomes[0].1 = Outcome::Removed("withdrawn");
+                "was withdrawn"
+            } else {
+                "expired before it was handled"
+            };
+            tell_of_failure(first, why.into(), first.may_have_run(), &mut effects);
+            return Verdict::Pending(effects);
+        }
+        if deliveries.iter().any(|delivery| is_final_call(delivery) && delivery.history().has_died()) {
+            let why = "its instance was told that it had failed, and has gone on without it";
+            refusal = Some(faults::CALL_ABANDONED.error(why));
         }
         if first.stored.alone >= CRASHES_ALONE {
             let message = format!("its node died {CRASHES_ALONE} times while running nothing else");
@@ -173,9 +188,16 @@ impl Worker {
         if failure.fault == faults::MEMBERSHIP_LOST {
             return Verdict::MembershipLost;
         }
+        let befalls_all = match failure.class {
+            Class::Snooze(_) | Class::Outage => true,
+            Class::Interrupted => deliveries.iter().all(|delivery| delivery.history().interruptions() < 2),
+            Class::Retry | Class::RetryAfter(_) | Class::Permanent => false,
+        };
+        let splits = deliveries.len() > 1 && !befalls_all;
         if let Class::Snooze(_) = failure.class {
             monitor.count(Counter::Snoozed, deliveries.len());
-        } else {
+        // The user did not ask for a definition's batches, so its faults count once, for the message at fault.
+        } else if !(splits && route.instances) {
             let what = match deliveries {
                 [one] => format!("attempt {} at {:?} {}", one.attempt(), one.name(), one.id()),
                 _ => format!("a batch of {} {:?}", deliveries.len(), route.address.name),
@@ -189,20 +211,20 @@ impl Worker {
         if failure.fault == faults::SHUTDOWN_DEADLINE {
             return Verdict::Settled(Fate::Again);
         }
-        let befalls_all = match failure.class {
-            Class::Snooze(_) | Class::Outage => true,
-            Class::Interrupted => deliveries.iter().all(|delivery| delivery.history().interruptions() < 2),
-            Class::Retry | Class::RetryAfter(_) | Class::Permanent => false,
-        };
-        if deliveries.len() > 1 && !befalls_all {
+        if splits {
             return Verdict::Settled(Fate::Split);
         }
         let mut effects = Effects::default();
         for (receipt, delivery) in receipts.iter().zip(deliveries) {
-            let outcome = route.policy.judge(failure, delivery.history(), now, entropy);
-            if let Outcome::Dead { .. } = outcome {
-                let why = format!("was dead-lettered: {}", failure.text());
-                effects.replies.extend(failed_reply(delivery, why));
+            let mut outcome = route.policy.judge(failure, delivery.history(), now, entropy);
+            if let Outcome::Dead { hold_key, .. } = &mut outcome {
+                // The one would keep its undo waiting, and the other the message that starts its instance.
+                *hold_key &= !is_final_call(delivery) && failure.fault != faults::INSTANCE_NOT_FOUND;
+                if failure.fault != faults::CALL_ABANDONED {
+                    // The step of an instance has no effects but its commit.
+                    let why = format!("was dead-lettered: {}", failure.text());
+                    tell_of_failure(delivery, why, !route.instances, &mut effects);
+                }
             }
             effects.outcomes.push((*receipt, outcome));
         }
@@ -210,6 +232,13 @@ impl Worker {
     }
 }
 
-fn failed_reply(request: &Delivery, why: String) -> Option<Reply> {
-    request.meta.wants_reply.then(|| Reply { request: request.id(), body: Err(why) })
+/// Whether it is a call that must stay dead once it has died.
+fn is_final_call(delivery: &Delivery) -> bool {
+    delivery.meta.call.as_ref().is_some_and(|terms| !terms.replayable)
+}
+
+fn tell_of_failure(message: &Delivery, why: String, ran: bool, effects: &mut Effects) {
+    if let Some(asker) = message.asker() {
+        asker.answer(Err(Unanswered { why, ran }), effects);
+    }
 }

@@ -4,7 +4,7 @@
 //! never handlers.
 
 use postroad_core::store::{Effects, Outcome};
-use postroad_core::{Error, faults};
+use postroad_core::{Error, Meta, faults};
 use tokio::time::sleep;
 
 use super::Backoff;
@@ -76,7 +76,7 @@ impl Worker {
                 (context.store.load(&[receipt]).await.as_deref(), context.store.now().await)
             {
                 let mut delivery = crate::Delivery::new(*first.delivery.stored.clone());
-                delivery.meta.wants_reply = !effects.replies.is_empty();
+                delivery.meta = Meta::decode(payload.meta.as_deref()).unwrap_or_default();
                 delivery.stored.payload = Some(payload.clone());
                 return self.failed(
                     &first.ticket.route,
@@ -103,7 +103,8 @@ impl Worker {
         let (name, id, queue) = (message.name(), message.id(), message.queue());
         match effects.outcomes.first().map(|(_, outcome)| outcome) {
             Some(Outcome::Retry { .. }) => Fate::KeyHeld,
-            Some(Outcome::Expired) => {
+            Some(Outcome::Removed("withdrawn")) => Fate::Removed,
+            Some(Outcome::Removed(_)) => {
                 monitor.report(
                     name,
                     &faults::EXPIRED.error(format!("{name:?} {id} on queue {queue:?} has expired")),

@@ -172,7 +172,7 @@ impl Dispatcher {
                 }
                 (self.running, self.solitary) = (self.running + 1, company == 1);
                 self.suspects.extend((company < usize::MAX).then_some(company));
-                let (worker, time) = (self.worker.clone(), self.fetcher.time);
+                let (worker, time) = (self.worker.clone(), self.fetcher.time.after_leaps(&self.context));
                 let jobs = self.inventory.start(queue, time.now());
                 self.tasks.spawn(async move {
                     let started = Instant::now();
@@ -274,9 +274,10 @@ impl Dispatcher {
             }
             Verdict::Settled(fate) => {
                 if fate == Fate::Handled {
-                    self.context.monitor.count(Counter::Handled, jobs.len());
+                    let handled = || jobs.iter().filter(|job| !job.delivery.passed_over);
+                    self.context.monitor.count(Counter::Handled, handled().count());
                     self.context.probe.iter().for_each(|probe| {
-                        jobs.iter().for_each(|job| probe.handled(job.ticket.turn, &job.delivery))
+                        handled().for_each(|job| probe.handled(job.ticket.turn, &job.delivery))
                     });
                 } else if fate == Fate::Lost {
                     // A commit whose answer was lost may have sent something.

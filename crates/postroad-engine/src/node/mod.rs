@@ -63,6 +63,10 @@ impl Backoff {
 impl Node {
     pub(crate) async fn start(context: Arc<Context>) -> Result<Self> {
         let id = context.entropy.node_id();
+        // A harness has done so, and starts many nodes.
+        if context.probe.is_none() {
+            crate::instances::schedules::declare(&context).await?;
+        }
         join(&context, id).await?;
         let (report, failure) = watch::channel(None);
         let bus = Bus(context.clone());

@@ -1,10 +1,11 @@
 //! What is known about a message besides its content.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use postroad_core::store::{History, Payload, Stored};
-use postroad_core::{MessageId, Meta, Priority};
+use postroad_core::{Asker, CorrelationId, InstanceId, MessageId, Meta, Priority};
 
 /// The envelope of a message that is being handled.
 #[derive(Debug)]
@@ -13,11 +14,16 @@ pub struct Delivery {
     pub(crate) meta: Meta,
     /// The names of the headers that follow-ups inherit.
     pub(crate) passed: Option<Arc<[String]>>,
+    /// The correlations that its instance has claimed in earlier runs of its step.
+    pub(crate) claimed: Mutex<BTreeSet<CorrelationId>>,
+    /// Its step parked or dropped it, and no logic saw it.
+    pub(crate) passed_over: bool,
 }
 
 impl Delivery {
     pub(crate) fn new(stored: Stored) -> Self {
-        Self { stored: Box::new(stored), meta: Meta::default(), passed: None }
+        let (meta, claimed) = Default::default();
+        Self { stored: Box::new(stored), meta, passed: None, claimed, passed_over: false }
     }
 
     pub fn id(&self) -> MessageId {
@@ -69,6 +75,21 @@ impl Delivery {
         self.meta.causation
     }
 
+    /// The saga or workflow that sent it, or the latest one in the chain that led to it.
+    pub fn instance_id(&self) -> Option<InstanceId> {
+        self.meta.instance.as_ref().map(|origin| origin.id)
+    }
+
+    /// For a message from a schedule, the time of its occurrence, however late it is handled.
+    pub fn scheduled_for(&self) -> Option<SystemTime> {
+        self.meta.occurrence.map(Into::into)
+    }
+
+    /// For an undo, the idempotency key that the handler of its call had.
+    pub fn undoes(&self) -> Option<String> {
+        self.meta.call.as_ref()?.undoes.map(|call| idempotency_key(call, None))
+    }
+
     pub fn priority(&self) -> Priority {
         self.stored.lane.priority()
     }
@@ -105,7 +126,12 @@ impl Delivery {
     /// A UUID to give to outside systems so that they act once. It is the same through retries, recovery
     /// and replay, and differs between the subscribers of one message.
     pub fn idempotency_key(&self) -> String {
-        MessageId::derive(&["step", &self.id().to_string(), self.subscription().unwrap_or("")]).to_string()
+        idempotency_key(self.id(), self.subscription())
+    }
+
+    /// Whoever waits for its end.
+    pub(crate) fn asker(&self) -> Option<Asker> {
+        Asker::of(self.id(), &self.meta, self.tenant())
     }
 
     pub(crate) fn history(&self) -> &History {
@@ -118,4 +144,8 @@ impl Delivery {
             self.passed.iter().flat_map(|names| names.iter()).any(|passed| passed == name)
         })
     }
+}
+
+fn idempotency_key(id: MessageId, subscription: Option<&str>) -> String {
+    MessageId::derive(&["step", &id.to_string(), subscription.unwrap_or("")]).to_string()
 }

@@ -12,6 +12,7 @@ use tracing::Instrument;
 
 use super::{Class, Delivery, Failure, Next, Result, Step};
 use crate::context::Context;
+use crate::testing::Probe;
 use crate::wiring::Route;
 
 /// How often a step runs again for a deadlock or a serialization failure before that costs an attempt.
@@ -50,6 +51,10 @@ pub(crate) async fn execute(
                 tokio::time::sleep(context.entropy.jitter(Duration::from_millis(1 << reruns))).await;
                 reruns += 1;
             }
+            // Another step is getting on with the instance, which is no failure of this message's.
+            Err(failure) if route.instances && deliveries.len() == 1 && failure.fault == faults::CONFLICT => {
+                return Err(Failure { class: Class::Outage, ..failure });
+            }
             result => return result,
         }
     }
@@ -60,7 +65,8 @@ async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
     let delivery = step.delivery();
     let span = tracing::info_span!(target: "postroad", "step", r#type = delivery.name(), id = %delivery.id());
     let deadline = after(route.policy.timeout);
-    let next = Next { middleware: &context.wiring.middleware, handler: &*route.call };
+    let middleware = if route.instances { &[][..] } else { &context.wiring.middleware };
+    let next = Next { middleware, handler: &*route.call };
     let stopped = {
         let _watched = context.running.watch(deadline, route);
         let handler = AssertUnwindSafe(scope::enter(next.run(step)).instrument(span)).catch_unwind();
@@ -84,28 +90,35 @@ async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
             return Err(Failure::found(error, Class::Retry));
         }
     }
-    step.refused.take().map_or(Ok(()), |error| Err(Failure::found(error, Class::Permanent)))
+    step.output.refused.take().map_or(Ok(()), |error| Err(Failure::found(error, Class::Permanent)))
 }
 
-fn panic_text(panic: &(dyn Any + Send)) -> &str {
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
     let text =
         panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
     text.unwrap_or("with a value that is not text")
 }
 
 async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<Executed> {
-    if step.context.probe.as_ref().is_some_and(|probe| !receipts.is_empty() && probe.crashes(step.delivery()))
-    {
+    let crashes = |probe: &Arc<Probe>| step.deliveries.iter().any(|delivery| probe.crashes(delivery));
+    if !receipts.is_empty() && step.context.probe.as_ref().is_some_and(crashes) {
         return std::future::pending().await;
     }
-    let mut effects = std::mem::take(&mut step.effects);
+    let mut effects = std::mem::take(&mut step.output.effects);
     effects.outcomes = receipts.iter().map(|receipt| (*receipt, Outcome::Done)).collect();
+    step.deliveries.iter_mut().for_each(|delivery| delivery.passed_over = false);
+    for (index, outcome) in step.output.passed_over.drain(..) {
+        (effects.outcomes[index].1, step.deliveries[index].passed_over) = (outcome, true);
+    }
     let reply = effects.replies.pop_if(|_| receipts.is_empty()).and_then(|reply| reply.body.ok());
     let Some(transaction) = step.transaction().take() else {
         return Ok(Executed { effects, sent: None, reply });
     };
     match transaction.commit(node, std::slice::from_ref(&effects)).await {
-        Ok(sent) => Ok(Executed { effects, sent: Some(sent), reply }),
+        Ok(sent) => {
+            step.output.tell(&step.context.monitor);
+            Ok(Executed { effects, sent: Some(sent), reply })
+        }
         Err(error) if error.is_transient() && !error.is(faults::CONFLICT) => {
             let class = store_failure(error.fault());
             Err(Failure::found(error, class))

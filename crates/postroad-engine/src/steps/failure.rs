@@ -11,7 +11,7 @@ pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
 
 /// Why a step failed, and what should happen to its message. Any error converts into it.
 pub struct Failure {
-    error: BoxError,
+    pub(super) error: BoxError,
     pub(crate) class: Class,
     pub(crate) fault: &'static Fault,
 }
@@ -91,6 +91,7 @@ impl Failure {
     pub(crate) fn is_conflict(&self) -> bool {
         match self.downcast_ref() {
             Some(error) => postroad_stores::classify(error) == faults::CONFLICT,
+            None if self.fault == faults::CONFLICT => true,
             // Some wrappers hide an error's type and keep only its text.
             None => ["deadlock detected", "could not serialize access"]
                 .iter()

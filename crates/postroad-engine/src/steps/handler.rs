@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use postroad_core::store::Reply;
 use postroad_core::{faults, limits};
 use serde::Serialize;
 
@@ -54,11 +53,7 @@ pub(crate) mod sealed {
         const BATCH: bool = false;
 
         fn decode(deliveries: &[Delivery]) -> Result<Self> {
-            let delivery = &deliveries[0];
-            M::Codec::decode(delivery.body(), delivery.content_type()).map_err(|error| {
-                let message = format!("the body is not a valid {:?}: {error}", M::NAME);
-                Failure::found(faults::UNDECODABLE.error(message), Class::Permanent)
-            })
+            super::decode(&deliveries[0])
         }
     }
 
@@ -100,6 +95,13 @@ pub(crate) mod sealed {
     }
 }
 
+pub(crate) fn decode<M: Message>(delivery: &Delivery) -> Result<M> {
+    M::Codec::decode(delivery.body(), delivery.content_type()).map_err(|error| {
+        let message = format!("the body is not a valid {:?}: {error}", M::NAME);
+        Failure::found(faults::UNDECODABLE.error(message), Class::Permanent)
+    })
+}
+
 /// A handler whose types are erased: it decodes the step's messages, runs, and notes the reply.
 pub(crate) trait Call: Send + Sync {
     fn call<'a>(&'a self, step: &'a mut Step) -> BoxFuture<'a, Result>;
@@ -120,16 +122,16 @@ where
             Box::pin(async move {
                 let input = I::decode(&step.deliveries)?;
                 let reply = self.1(&self.0, input, step).await?;
-                for request in step.deliveries.iter().filter(|delivery| delivery.meta.wants_reply) {
-                    let body = Json::write(&reply).map_err(|error| {
+                for asker in step.deliveries.iter().filter_map(Delivery::asker) {
+                    let body = Json::raw(&reply).map_err(|error| {
                         faults::INVALID_MESSAGE.error(format!("cannot send the reply: {error}"))
                     });
                     let body = body.and_then(|body| {
-                        limits::check_size("the reply", body.len(), limits::BODY_BYTES)?;
+                        limits::check_size("the reply", body.get().len(), limits::BODY_BYTES)?;
                         Ok(body)
                     });
                     let body = body.map_err(|error| Failure::found(error, Class::Permanent))?;
-                    step.effects.replies.push(Reply { request: request.id(), body: Ok(body) });
+                    asker.answer(Ok(body), &mut step.output.effects);
                 }
                 Ok(())
             })

@@ -4,14 +4,16 @@ mod delivery;
 mod execute;
 mod failure;
 mod handler;
+mod output;
 mod policy;
 mod step;
 
 pub use delivery::Delivery;
-pub(crate) use execute::{Executed, execute};
+pub(crate) use execute::{Executed, execute, panic_text};
 pub(crate) use failure::Class;
 pub use failure::{Classify, Failure, Result};
-pub(crate) use handler::{Call, DynMiddleware, erase};
+pub(crate) use handler::{Call, DynMiddleware, decode, erase};
 pub use handler::{Handler, Input, Method, Middleware, Next};
+pub(crate) use output::Output;
 pub use policy::{OnDeadLetter, Policy};
 pub use step::Step;

@@ -115,7 +115,10 @@ impl Policy {
         let history = history.failed(now, failure.fault.id(), &failure.text());
         match delay {
             Some(delay) if history.attempts < self.attempts => Outcome::Retry { delay, history },
-            _ => Outcome::Dead { hold_key: self.on_dead_letter == OnDeadLetter::HoldKey, history },
+            _ => Outcome::Dead {
+                hold_key: self.on_dead_letter == OnDeadLetter::HoldKey,
+                history: history.died(),
+            },
         }
     }
 }

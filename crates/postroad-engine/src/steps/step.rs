@@ -4,40 +4,30 @@ use std::any::type_name;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use postroad_core::store::{Effects, StoreKind, Transaction};
-use postroad_core::{Error, MessageId, faults, limits};
+use postroad_core::store::{StoreKind, Transaction};
+use postroad_core::{Error, MessageId, faults};
 
-use super::Delivery;
+use super::{Delivery, Output};
 use crate::Outgoing;
 use crate::context::Context;
 
 /// One run of a handler. All that is done through it commits together with the message's removal, or not at all.
 pub struct Step {
-    pub(super) context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     /// Never empty.
-    pub(super) deliveries: Vec<Delivery>,
+    pub(crate) deliveries: Vec<Delivery>,
     pub(super) batch: bool,
     /// In a mutex only so that `&Step` can be held across an await.
-    transaction: Mutex<Option<Box<dyn Transaction>>>,
+    pub(crate) transaction: Mutex<Option<Box<dyn Transaction>>>,
     /// It is waiting for the store to open its transaction, or that failed.
-    pub(super) kept_waiting: bool,
-    pub(super) effects: Effects,
-    /// The first thing that could not be sent.
-    pub(super) refused: Option<Error>,
+    pub(crate) kept_waiting: bool,
+    pub(crate) output: Output,
 }
 
 impl Step {
     pub(super) fn new(context: &Arc<Context>, deliveries: Vec<Delivery>, batch: bool) -> Self {
-        let (transaction, effects) = Default::default();
-        Self {
-            context: context.clone(),
-            deliveries,
-            batch,
-            transaction,
-            kept_waiting: false,
-            effects,
-            refused: None,
-        }
+        let (transaction, output) = Default::default();
+        Self { context: context.clone(), deliveries, batch, transaction, kept_waiting: false, output }
     }
 
     pub(super) fn transaction(&mut self) -> &mut Option<Box<dyn Transaction>> {
@@ -111,8 +101,8 @@ impl Step {
 
     /// Cancels a delayed message when the step commits, if it has not entered its queue by then.
     pub fn cancel(&mut self, id: MessageId) {
-        self.effects.letters.retain(|letter| letter.envelope.id != id || letter.due.is_none());
-        self.effects.cancels.push(id);
+        self.output.effects.letters.retain(|letter| letter.envelope.id != id || letter.due.is_none());
+        self.output.effects.cancels.push(id);
     }
 
     /// Whether the node has begun to shut down. A long handler can then stop early with [`Failure::snooze`].
@@ -132,22 +122,7 @@ impl Step {
             cause if !self.batch && message.meta.causation.is_none() => message.caused_by(cause),
             first => message.for_tenant(first.tenant()),
         };
-        let sealed = if self.effects.letters.len() < limits::STEP_SENDS {
-            message.seal(&self.context, publish)
-        } else {
-            Err(faults::OVER_LIMIT.error(format!("a step can send at most {} messages", limits::STEP_SENDS)))
-        };
-        match sealed {
-            Ok(letter) => {
-                let id = letter.envelope.id;
-                self.effects.letters.push(letter);
-                id
-            }
-            Err(error) => {
-                self.refused.get_or_insert(error);
-                self.context.entropy.message_id()
-            }
-        }
+        self.output.post(&self.context, message, publish)
     }
 }
 

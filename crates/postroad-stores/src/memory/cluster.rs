@@ -103,6 +103,7 @@ impl Cluster for Memory {
 
 impl Tables {
     fn declare(&mut self, profile: &Profile) {
+        self.instances.definitions.extend(profile.definitions.iter().cloned());
         for address in &profile.handles {
             self.queues.entry(address.queue.clone()).or_default();
             for slot in Lane::slots(&address.queue) {

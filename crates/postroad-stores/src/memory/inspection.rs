@@ -39,7 +39,8 @@ impl Tables {
         }
     }
 
-    fn purge(&mut self, shelf: Shelf, Stored { lane, seq, due, key_lane, .. }: Stored) {
+    /// Removes a message, records that, and tells whoever still waits for it.
+    pub fn remove(&mut self, shelf: Shelf, Stored { lane, seq, due, key_lane, .. }: Stored, reason: &str) {
         let (row, held) = match shelf {
             Shelf::Timers => (self.timers.remove(&(due, seq)), false),
             Shelf::Dead => {
@@ -57,7 +58,17 @@ impl Tables {
             }
         };
         self.wake_key(key_lane.filter(|_| held));
-        row.into_iter().for_each(|row| self.record_removal(row, "purged"));
+        let Some(row) = row else { return };
+        let mut told = Effects::default();
+        if shelf != Shelf::Dead {
+            let Stored { id, tenant, ran, crashes, payload, .. } = &row.message;
+            let unseen = reason == "purged" && shelf == Shelf::Queued && key_lane.is_some();
+            let meta = payload.as_ref().and_then(|payload| payload.meta.as_deref());
+            let ran = *ran || *crashes > 0 || row.owner.is_some() || unseen;
+            crate::removals::tell(*id, meta, tenant.as_deref(), ran, reason, &mut told);
+        }
+        self.record_removal(row, reason);
+        self.tell(&told);
     }
 
     fn replay(&mut self, position: i64) {
@@ -180,7 +191,7 @@ impl Inspection for Memory {
             let rows = tables.shelf(shelf, filter).into_iter().filter(|row| !tables.is_claimed(row));
             let doomed: Vec<_> = rows.take(limit).map(|row| row.view(false)).collect();
             let count = doomed.len();
-            doomed.into_iter().for_each(|message| tables.purge(shelf, message));
+            doomed.into_iter().for_each(|message| tables.remove(shelf, message, "purged"));
             Ok(count)
         })
         .await

@@ -26,7 +26,7 @@ impl std::fmt::Debug for MemoryConnection {
     }
 }
 
-struct MemoryTransaction(Memory, MemoryConnection);
+pub(super) struct MemoryTransaction(pub Memory, pub MemoryConnection);
 
 fn alone(within: Option<&mut AnyConnection>) -> Result<()> {
     within.map_or(Ok(()), |_| {
@@ -155,10 +155,7 @@ impl Tables {
         };
         let rows: Vec<_> = rows.into_iter().map(row).collect();
         let needed = rows.iter().map(|row| row.charged).sum::<usize>() + seen.len() * RECORD_BYTES;
-        if needed > freed && self.used + needed - freed > self.capacity {
-            let message = format!("the memory store has used {} of its {} bytes", self.used, self.capacity);
-            return Err(faults::STORE_FULL.error(message));
-        }
+        self.check_room(needed, freed)?;
         Ok(Sending { rows, seen, sent })
     }
 
@@ -168,7 +165,7 @@ impl Tables {
         }
         for row in rows {
             self.used += row.charged;
-            if row.message.due > self.now { self.schedule(row) } else { self.enqueue(row) }
+            if row.message.due > self.now { _ = self.schedule(row) } else { self.enqueue(row) }
         }
         sent
     }
@@ -177,14 +174,28 @@ impl Tables {
         if ids.is_empty() {
             return 0;
         }
-        let cancelled: Vec<_> =
-            self.timers.extract_if(.., |_, row| !row.message.ran && ids.contains(&row.message.id)).collect();
+        let cancelled = self.timers.values().filter(|row| !row.message.ran && ids.contains(&row.message.id));
+        let cancelled: Vec<_> = cancelled.map(|row| row.view(false)).collect();
         let count = cancelled.len();
-        for (_, row) in cancelled {
-            self.used -= self.seen.remove(&row.message.id).map_or(0, |_| RECORD_BYTES);
-            self.record_removal(row, "cancelled");
+        for timer in cancelled {
+            self.used -= self.seen.remove(&timer.id).map_or(0, |_| RECORD_BYTES);
+            self.remove(Shelf::Timers, timer, "cancelled");
         }
         count
+    }
+
+    /// Stores the answers to removed messages, whose place they take however full the store is.
+    pub fn tell(&mut self, told: &Effects) {
+        if let Ok(sending) = self.prepare(told.letters.iter(), usize::MAX, &[]) {
+            self.store(sending);
+        }
+        told.replies.iter().for_each(|reply| self.reply(reply));
+    }
+
+    fn reply(&mut self, reply: &Reply) {
+        self.forget_reply(reply.request);
+        self.used += reply_bytes(reply);
+        self.replies.insert(reply.request, (self.now.plus(reply.retention()), reply.clone()));
     }
 
     fn commit(&mut self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
@@ -197,15 +208,16 @@ impl Tables {
             freed += if *outcome == Outcome::Done { row.charged } else { 0 };
         }
         let cancels: Vec<_> = steps.iter().flat_map(|step| &step.cancels).copied().collect();
+        let changes = || steps.iter().filter_map(|step| step.changes.as_deref());
+        changes().try_for_each(|changes| self.check_changes(changes, freed))?;
         let sending = self.prepare(steps.iter().flat_map(|step| &step.letters), freed, &cancels)?;
+        changes().for_each(|changes| self.write_changes(changes));
         outcomes().for_each(|(receipt, outcome)| self.settle(receipt, outcome));
         self.cancel(&cancels);
-        for reply in steps.iter().flat_map(|step| &step.replies) {
-            self.forget_reply(reply.request);
-            self.used += reply_bytes(reply);
-            self.replies.insert(reply.request, (self.now.plus(reply.retention()), reply.clone()));
-        }
-        Ok(self.store(sending))
+        steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.reply(reply));
+        let sent = self.store(sending);
+        changes().flat_map(|changes| &changes.withdrawn).for_each(|call| self.withdraw(call));
+        Ok(sent)
     }
 
     fn settle(&mut self, receipt: &Receipt, outcome: &Outcome) {
@@ -221,11 +233,19 @@ impl Tables {
         };
         match outcome {
             Outcome::Done | Outcome::Alone(_) => self.used -= row.charged,
-            Outcome::Expired => self.record_removal(row, "expired"),
+            Outcome::Removed(reason) => self.record_removal(row, reason),
+            Outcome::Parked { awaits, until, history } => {
+                row.set_history(history.clone());
+                (row.message.lane, row.message.ran) = (receipt.home(), false);
+                self.park(row, awaits, *until);
+            }
             Outcome::Retry { delay, history } => {
                 row.set_history(history.clone());
                 row.message.due = self.now.plus(*delay);
-                let Some(keyed) = receipt.keyed else { return self.schedule(row) };
+                let Some(keyed) = receipt.keyed else {
+                    self.schedule(row);
+                    return;
+                };
                 hold(keyed, Some(row.message.due));
                 row.message.lane = keyed.key;
                 self.put(row);

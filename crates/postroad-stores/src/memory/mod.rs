@@ -4,6 +4,7 @@
 
 mod cluster;
 mod inspection;
+mod instances;
 mod messages;
 mod reading;
 mod tables;

@@ -36,6 +36,7 @@ pub(super) struct Tables {
     pub bindings: Vec<(Binding, bool)>,
     pub nodes: BTreeMap<NodeId, NodeRow>,
     pub leases: BTreeMap<Lane, Slot>,
+    pub instances: super::instances::InstanceTables,
 }
 
 #[derive(Clone, Debug)]
@@ -113,9 +114,12 @@ impl Tables {
         self.messages.insert(place, row);
     }
 
-    pub fn schedule(&mut self, mut row: Row) {
+    /// Makes a row a timer, and returns its place among them.
+    pub fn schedule(&mut self, mut row: Row) -> (Timestamp, i64) {
         row.message.seq = self.next_seq();
-        self.timers.insert((row.message.due, row.message.seq), Row { owner: None, ..row });
+        let place = (row.message.due, row.message.seq);
+        self.timers.insert(place, Row { owner: None, ..row });
+        place
     }
 
     pub fn take(&mut self, lane: Lane, seq: i64) -> Option<Row> {
@@ -128,6 +132,14 @@ impl Tables {
     pub fn held(&self, node: NodeId, receipt: &Receipt) -> Option<&Row> {
         let row = self.messages.get(&(receipt.lane, receipt.seq))?;
         (row.message.id == receipt.id && (receipt.keyed.is_some() || row.owner == Some(node))).then_some(row)
+    }
+
+    pub fn check_room(&self, needed: usize, freed: usize) -> Result<()> {
+        if needed > freed && self.used + needed - freed > self.capacity {
+            let message = format!("the memory store has used {} of its {} bytes", self.used, self.capacity);
+            return Err(faults::STORE_FULL.error(message));
+        }
+        Ok(())
     }
 
     pub fn check_leases(&self, mut leases: impl Iterator<Item = Lease>) -> Result<()> {
@@ -170,6 +182,6 @@ impl Tables {
         let old = self.removals.iter().take_while(|removal| removal.at <= now.minus(REMOVAL_RETENTION));
         let removals = old.take(limit).count();
         self.removals.drain(..removals);
-        seen.max(replies.len()).max(nodes).max(removals)
+        seen.max(replies.len()).max(nodes).max(removals).max(self.sweep_instances(limit))
     }
 }

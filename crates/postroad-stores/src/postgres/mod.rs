@@ -24,12 +24,21 @@ use crate::sql::*;
 
 static DIALECT: Dialect = Dialect {
     kind: StoreKind::Postgres,
-    migrations: &[Migration {
-        version: 1,
-        up: include_str!("../../migrations/postgres/0001_messages.up.sql"),
-        down: include_str!("../../migrations/postgres/0001_messages.down.sql"),
-        compatible: false,
-    }],
+    migrations: &[
+        Migration {
+            version: 1,
+            up: include_str!("../../migrations/postgres/0001_messages.up.sql"),
+            down: include_str!("../../migrations/postgres/0001_messages.down.sql"),
+            compatible: false,
+        },
+        Migration {
+            version: 2,
+            up: include_str!("../../migrations/postgres/0002_instances.up.sql"),
+            down: include_str!("../../migrations/postgres/0002_instances.down.sql"),
+            // A build without it would run a call, and never tell its instance.
+            compatible: false,
+        },
+    ],
     // `create schema if not exists` needs the right to create one even where it exists.
     bootstrap: "do $$ begin
     if not exists (select from pg_catalog.pg_namespace where nspname = '@schema') then

@@ -83,7 +83,11 @@ impl Pool {
 
     async fn begin(self: &Arc<Self>, access: Access) -> Result<Checkout> {
         let is_step = access == Access::Step;
-        let step_permit = if is_step { Some(permit(&self.step_permits).await?) } else { None };
+        let step_permit = if is_step || access == Access::Instances {
+            Some(permit(&self.step_permits).await?)
+        } else {
+            None
+        };
         let permits = (permit(&self.permits).await?, step_permit);
         let (server, node) = (&self.server, self.server.node.load(Relaxed));
         let mut link = self.link(is_step).await?;
@@ -111,7 +115,7 @@ impl Pool {
         if in_transaction && !server.pooled {
             sql.push_str(begin);
         }
-        if access == Access::Write {
+        if matches!(access, Access::Write | Access::Instances) {
             sql.push_str("set local lock_timeout = '2s';");
         }
         if !sql.is_empty() {

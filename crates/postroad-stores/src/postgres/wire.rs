@@ -46,10 +46,28 @@ pub(super) fn arguments(params: &[Param<'_>]) -> Result<PgArguments> {
             Param::Ints(values) => arguments.add(values),
             Param::Ids(ids) => arguments.add(ids.iter().map(|id| id.uuid()).collect::<Vec<_>>()),
             Param::Texts(values) => arguments.add(values),
+            Param::Column(values) => add_column(&mut arguments, values),
         }
         .map_err(unsendable)?;
     }
     Ok(arguments)
+}
+
+fn add_column(arguments: &mut PgArguments, values: &[Param<'_>]) -> Result<(), BoxDynError> {
+    macro_rules! array {
+        ($variant:ident, $convert:expr) => {
+            arguments.add(Vec::from_iter(values.iter().map(|value| match value {
+                Param::$variant(value) => value.map($convert),
+                _ => None,
+            })))
+        };
+    }
+    match values.first() {
+        Some(Param::Text(_)) => array!(Text, |text| text),
+        Some(Param::Id(_)) => array!(Id, MessageId::uuid),
+        Some(Param::Time(_)) => array!(Time, Time),
+        _ => array!(Int, |number| number),
+    }
 }
 
 pub(super) fn cells(row: &PgRow) -> sqlx::Result<Row> {

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use postroad_core::store::*;
 use postroad_core::{Lane, NodeId, Result, faults};
 
-use super::{Access, MEMBERS, Session, SqlStore, params};
+use super::{Access, MEMBERS, Session, SqlStore, columns, params};
 
 /// The stored number of a standing is its place here.
 const STANDINGS: [Standing; 4] = [Standing::Active, Standing::Draining, Standing::Gone, Standing::Replaced];
@@ -155,6 +155,14 @@ async fn declare(session: &mut (dyn Session + '_), profile: &Profile) -> Result<
             "insert into postroad.leases (id, name) select value, 'slot://' || $2 || '/' || (value & 255)
                    from unnest($1) as value where true on conflict do nothing";
         session.execute(sql, params![&Lane::slots(queue).collect::<Vec<_>>()[..], queue]).await?;
+    }
+    if !profile.definitions.is_empty() {
+        let sql =
+            "insert into postroad.definitions select * from unnest($1, $2) as new (name, kind) where true
+                   on conflict (name) do update set kind = excluded.kind";
+        let rows =
+            profile.definitions.iter().map(|(name, kind)| [name.as_str().into(), kind.as_str().into()]);
+        session.execute(sql, &columns(rows)).await?;
     }
     for address in &profile.handles {
         let Some(name) = address.subscription.as_deref() else { continue };

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Lane, Letter, MessageId, NodeId, Result, Timestamp};
+use postroad_core::{Lane, Letter, MessageId, NodeId, Result, Timestamp, faults};
 
-use super::{Access, CARRIED, Fence, PICKED, Session, SqlStore, claim_lost, params, picked, sends};
+use super::{
+    Access, CARRIED, Fence, PICKED, Session, SqlStore, changes, claim_lost, params, picked, sends,
+    withdrawals,
+};
 
 #[async_trait]
 impl Messages for SqlStore {
@@ -36,10 +39,9 @@ impl Messages for SqlStore {
     }
 
     async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
-        let only_the_fence = steps.iter().all(|step| {
-            (step.letters.is_empty() && step.cancels.is_empty() && step.replies.is_empty())
-                && step.outcomes.iter().all(|(_, outcome)| *outcome == Outcome::Done)
-        });
+        let only_the_fence = steps
+            .iter()
+            .all(|step| step.is_bare() && step.outcomes.iter().all(|(_, outcome)| *outcome == Outcome::Done));
         let access = if only_the_fence { Access::Statement } else { Access::Write };
         commit(self.driver.session(access).await?, node, steps).await
     }
@@ -75,7 +77,7 @@ impl Messages for SqlStore {
     }
 }
 
-struct StepTransaction(Box<dyn Session>);
+pub(super) struct StepTransaction(pub Box<dyn Session>);
 
 #[async_trait]
 impl Transaction for StepTransaction {
@@ -94,10 +96,20 @@ impl Transaction for StepTransaction {
 
 async fn commit(mut session: Box<dyn Session>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
     let outcomes = || steps.iter().flat_map(|step| &step.outcomes);
-    let uses_time = outcomes().any(|(_, outcome)| *outcome != Outcome::Done)
-        || steps.iter().any(|step| !step.replies.is_empty());
+    let uses_time = outcomes().any(|(_, outcome)| *outcome != Outcome::Done);
     let now = if uses_time { session.now().await? } else { Timestamp::default() };
 
+    for step in steps {
+        if let Some(changes) = &step.changes
+            && let Err(error) = changes::write(&mut *session, changes, &step.outcomes).await
+        {
+            // Conflicts are routine, and dropping the session would cost its connection.
+            if error.is(faults::CONFLICT) {
+                session.rollback().await?;
+            }
+            return Err(error);
+        }
+    }
     let mut removed = Vec::new();
     for (receipt, outcome) in outcomes() {
         if *outcome == Outcome::Done || settle(&mut *session, node, receipt, outcome, now).await? {
@@ -111,12 +123,10 @@ async fn commit(mut session: Box<dyn Session>, node: NodeId, steps: &[Effects]) 
     }
     let letters: Vec<_> = steps.iter().flat_map(|step| &step.letters).collect();
     let sent = sends::send(&mut *session, &letters).await?;
-    for reply @ Reply { request, body } in steps.iter().flat_map(|step| &step.replies) {
-        let sql =
-            "insert into postroad.replies (id, until, body, error) values ($1, $2, $3, $4) on conflict (id)
-                   do update set until = excluded.until, body = excluded.body, error = excluded.error";
-        let (bytes, error) = (body.as_deref().ok(), body.as_ref().err().map(String::as_str));
-        session.execute(sql, params![*request, now.plus(reply.retention()), bytes, error]).await?;
+    sends::reply(&mut *session, &Vec::from_iter(steps.iter().flat_map(|step| &step.replies))).await?;
+    // After the letters, since a step can withdraw a call that it has just made.
+    for changes in steps.iter().filter_map(|step| step.changes.as_deref()) {
+        withdrawals::withdraw(&mut *session, &changes.withdrawn).await?;
     }
 
     let leases = outcomes().filter_map(|(receipt, _)| receipt.keyed).map(|keyed| keyed.lease);
@@ -136,9 +146,9 @@ async fn settle(
     let Receipt { lane, seq, id, keyed } = *receipt;
     let stays = |changed| if changed == 1 { Ok(false) } else { Err(claim_lost()) };
     match (outcome, keyed) {
-        (Outcome::Done, _) => Ok(true),
-        (Outcome::Expired, _) => {
-            sends::record_removal(session, "messages", THIS, params![lane, seq], "expired").await?;
+        (Outcome::Done | Outcome::Parked { .. }, _) => Ok(true),
+        (Outcome::Removed(reason), _) => {
+            sends::record_removal(session, "messages", THIS, params![lane, seq], reason).await?;
             Ok(true)
         }
         (Outcome::Alone(times), _) => {

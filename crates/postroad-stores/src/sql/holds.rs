@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use postroad_core::store::*;
 use postroad_core::{Lane, Result, Timestamp};
 
-use super::{Access, Fence, PICKED, SqlStore, params, picked, stored_columns};
+use super::{Access, Fence, PICKED, Session, SqlStore, params, picked, stored_columns};
 
 #[async_trait]
 impl Reading for SqlStore {
@@ -60,7 +60,7 @@ impl Reading for SqlStore {
                            select until from postroad.holds where slot = value and until is not null
                            and not (lane = any($2)) order by until limit 1
                        ) as until from unnest($1) as value
-                   ) earliest where until is not null";
+                   ) earliest where until is not null and exists (select 1 from postroad.holds order by lane limit 1)";
         let earliest: Vec<(Lane, Timestamp, Timestamp)> =
             self.query(Access::Read, sql, params![&slots[..], &resume.skip[..]]).await?;
         let next = earliest.iter().map(|(_, until, now)| until.since(*now)).min();
@@ -99,4 +99,13 @@ impl Reading for SqlStore {
         session.finish(Some(&Fence::of_leases(due.iter().map(|(lease, _)| *lease)))).await?;
         Ok(Resumed { keys, next })
     }
+}
+
+/// Makes keys due that may have been waiting for a message that is now removed. If one was not, its owner
+/// parks it again.
+pub(super) async fn look_again(session: &mut (dyn Session + '_), keys: &[Lane]) -> Result<()> {
+    let sql = "update postroad.holds as h set until = postroad.now(), needs = null
+               where lane = any($1) and (needs is not null or until is not null and not exists (
+                   select 1 from postroad.messages m where m.lane = h.lane and m.due > postroad.now()))";
+    session.execute(sql, params![keys]).await.map(drop)
 }

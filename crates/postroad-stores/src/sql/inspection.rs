@@ -7,7 +7,8 @@ use postroad_core::store::*;
 use postroad_core::{Address, Lane, Result, Timestamp};
 
 use super::{
-    Access, CARRIED, MEMBERS, PICKED, Param, Session, SqlStore, params, picked, sends, stored_columns,
+    Access, CARRIED, MEMBERS, PICKED, Param, Session, SqlStore, bind, holds, params, picked, sends,
+    stored_columns,
 };
 
 fn table(shelf: Shelf) -> &'static str {
@@ -16,12 +17,6 @@ fn table(shelf: Shelf) -> &'static str {
         Shelf::Timers => "timers",
         Shelf::Dead => "dead_letters",
     }
-}
-
-/// Adds a parameter, and returns its placeholder.
-fn bind<'a>(params: &mut Vec<Param<'a>>, param: impl Into<Param<'a>>) -> String {
-    params.push(param.into());
-    format!("${}", params.len())
 }
 
 /// A condition with only the parts that the filter sets, so that each kind of filter gets its own plan.
@@ -174,11 +169,7 @@ impl Inspection for SqlStore {
         if shelf == Shelf::Dead {
             let_go(&mut *session, &keys, None).await?;
         } else {
-            // What the key waited for may be what was purged. If not, its owner parks it again.
-            let sql = "update postroad.holds as h set until = postroad.now(), needs = null
-                       where lane = any($1) and (needs is not null or until is not null and not exists (
-                           select 1 from postroad.messages m where m.lane = h.lane and m.due > postroad.now()))";
-            session.execute(sql, params![&keys[..]]).await?;
+            holds::look_again(&mut *session, &keys).await?;
         }
         session.finish(None).await?;
         Ok(purged)

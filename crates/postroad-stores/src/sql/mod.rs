@@ -4,14 +4,17 @@
 //! the connections, and supplies the three things that must be its own to be fast: the read, the insert
 //! and the fence.
 
+mod changes;
 mod cluster;
 mod commits;
 mod holds;
 mod inspection;
+mod instances;
 mod migrations;
 mod sends;
 mod upkeep;
 mod values;
+mod withdrawals;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,6 +49,8 @@ pub(crate) enum Access {
     Statement,
     /// A transaction that gives up on a lock after a moment, so that it holds up no other work.
     Write,
+    /// As `Write`, for a step on instances: it takes none of the connections kept for the node's own work.
+    Instances,
     /// A transaction that waits for its locks.
     Patient,
     /// A transaction for the user's own SQL.

@@ -1,8 +1,8 @@
-//! Storing letters, and cancelling timers.
+//! Storing letters and replies, and removing messages.
 
 use std::collections::BTreeSet;
 
-use postroad_core::store::Sent;
+use postroad_core::store::{Effects, Reply, Sent};
 use postroad_core::{Letter, MessageId, Result, Timestamp, limits};
 
 use super::{Session, params};
@@ -66,6 +66,20 @@ async fn bindings(session: &mut (dyn Session + '_), letters: &[&Letter]) -> Resu
     Ok(rows.into_iter().map(|(address, rank)| Binding { address, rank }).collect())
 }
 
+pub(super) async fn reply(session: &mut (dyn Session + '_), replies: &[&Reply]) -> Result<()> {
+    if replies.is_empty() {
+        return Ok(());
+    }
+    let now = session.now().await?;
+    let sql = "insert into postroad.replies (id, until, body, error) values ($1, $2, $3, $4) on conflict (id)
+               do update set until = excluded.until, body = excluded.body, error = excluded.error";
+    for reply @ Reply { request, body } in replies {
+        let (bytes, error) = (body.as_deref().ok(), body.as_ref().err().map(String::as_str));
+        session.execute(sql, params![*request, now.plus(reply.retention()), bytes, error]).await?;
+    }
+    Ok(())
+}
+
 pub(super) async fn cancel(session: &mut (dyn Session + '_), ids: &[MessageId]) -> Result<usize> {
     // The lock waits for a firing that has begun, and then finds nothing.
     let sql = "select seq from postroad.timers where id = any($1) and not ran order by seq for update";
@@ -94,7 +108,7 @@ pub(super) async fn record_removal(
     session.execute(&sql, params).await
 }
 
-/// Removes locked rows, and records that.
+/// Removes locked rows, records that, and tells whoever still waits for them.
 pub(super) async fn remove(
     session: &mut (dyn Session + '_),
     table: &str,
@@ -103,5 +117,23 @@ pub(super) async fn remove(
     reason: &str,
 ) -> Result<usize> {
     record_removal(session, table, which, params, reason).await?;
+    if table != "dead_letters" {
+        let begun = match (table, reason) {
+            // A node begins on a keyed message without saying so, and only a purge takes one from it.
+            ("messages", "purged") => "crashes > 0 or owner is not null or key_lane is not null",
+            ("messages", _) => "crashes > 0",
+            _ => "false",
+        };
+        let sql = format!(
+            "select id, meta, tenant, ran or {begun} from postroad.{table}
+             where {which} and (meta like '%\"call\"%' or meta like '%\"wants_reply\"%')"
+        );
+        let mut told = Effects::default();
+        for (id, meta, tenant, ran) in session.query::<(_, String, Option<String>, _)>(&sql, params).await? {
+            crate::removals::tell(id, Some(&meta), tenant.as_deref(), ran, reason, &mut told);
+        }
+        send(session, &Vec::from_iter(&told.letters)).await?;
+        reply(session, &Vec::from_iter(&told.replies)).await?;
+    }
     session.execute(&format!("delete from postroad.{table} where {which}"), params).await
 }

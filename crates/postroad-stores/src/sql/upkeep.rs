@@ -68,8 +68,10 @@ impl Upkeep for SqlStore {
 
     async fn sweep(&self, limit: usize) -> Result<usize> {
         let now = self.now().await?;
-        let mut most = 0;
+        let mut most = self.sweep_instances(now, limit).await?;
         for (table, key, time, before) in [
+            ("correlations", "id", "until", now),
+            ("parked", "seq", "until", now),
             ("seen", "id", "until", now),
             ("replies", "id", "until", now),
             ("nodes", "id", "until", now),
@@ -119,12 +121,16 @@ async fn fire(session: &mut (dyn Session + '_), limit: usize) -> Result<(usize, 
         bytes - size < limits::BATCH_BYTES
     });
     let seqs: Vec<_> = fitting.map(|(seq, ..)| *seq).collect();
-    let columns = format!("lane, due, expires, attempts, errors, ran, {CARRIED}");
+    Ok((enqueue(session, seqs, "due, seq").await?, late))
+}
+
+/// Moves locked timers into their queues, in this order.
+pub(super) async fn enqueue(session: &mut (dyn Session + '_), seqs: Vec<i64>, order: &str) -> Result<usize> {
+    let columns = format!("lane, expires, attempts, errors, ran, {CARRIED}");
     let sql = format!(
-        "insert into postroad.messages ({columns})
-         select {columns} from postroad.timers where seq = any($1) order by due, seq"
+        "insert into postroad.messages (due, {columns})
+         select least(due, postroad.now()), {columns} from postroad.timers where seq = any($1) order by {order}"
     );
     session.execute(&sql, params![seqs.clone()]).await?;
-    let count = session.execute("delete from postroad.timers where seq = any($1)", params![seqs]).await?;
-    Ok((count, late))
+    session.execute("delete from postroad.timers where seq = any($1)", params![seqs]).await
 }

@@ -1,7 +1,9 @@
 //! Parameters and rows, in a form that no database owns.
 
 use postroad_core::store::{History, Payload, Stored};
-use postroad_core::{Address, Error, Lane, MessageId, NodeId, Result, Timestamp, faults, limits};
+use postroad_core::{
+    Address, CorrelationId, Error, InstanceId, Lane, MessageId, NodeId, Result, Timestamp, faults, limits,
+};
 
 /// A null keeps its type, since a prepared statement's types are those of its first use.
 #[derive(Clone, Debug)]
@@ -15,6 +17,8 @@ pub(crate) enum Param<'a> {
     Ints(Vec<i64>),
     Ids(Vec<MessageId>),
     Texts(Vec<&'a str>),
+    /// One of the arrays of an `unnest($1, $2, …) as new (…)`: single values of one type, and at least one.
+    Column(Vec<Param<'a>>),
 }
 
 macro_rules! params {
@@ -45,12 +49,32 @@ into_param! {
     Option<&'a str> => |value| Self::Text(value);
     Option<&'a [u8]> => |value| Self::Bytes(value);
     MessageId => |value| Self::Id(Some(value));
+    InstanceId => |value| Self::Id(Some(value.0));
+    Option<InstanceId> => |value| Self::Id(value.map(|id| id.0));
+    CorrelationId => |value| Self::Id(Some(value.0));
+    &[InstanceId] => |value| Self::Ids(value.iter().map(|id| id.0).collect());
+    &[CorrelationId] => |value| Self::Ids(value.iter().map(|id| id.0).collect());
     Timestamp => |value| Self::Time(Some(value));
     Option<Timestamp> => |value| Self::Time(value);
     Vec<i64> => |value| Self::Ints(value);
     &[Lane] => |value| Self::Ints(value.iter().map(|lane| lane.0).collect());
     &[MessageId] => |value| Self::Ids(value.to_vec());
     Vec<&'a str> => |value| Self::Texts(value);
+}
+
+/// Turns rows into the arrays of an `unnest($1, $2, …) as new (…)`.
+pub(crate) fn columns<'a, const N: usize>(rows: impl IntoIterator<Item = [Param<'a>; N]>) -> [Param<'a>; N] {
+    let mut columns = [const { Vec::new() }; N];
+    for row in rows {
+        columns.iter_mut().zip(row).for_each(|(column, value)| column.push(value));
+    }
+    columns.map(Param::Column)
+}
+
+/// Adds a parameter, and returns its placeholder.
+pub(crate) fn bind<'a>(params: &mut Vec<Param<'a>>, param: impl Into<Param<'a>>) -> String {
+    params.push(param.into());
+    format!("${}", params.len())
 }
 
 /// Picks messages of one lane, by the first four parameters. The range keeps the cost down under any plan.
@@ -136,6 +160,18 @@ impl FromRow for MessageId {
             }
             _ => Err(unexpected("id")),
         }
+    }
+}
+
+impl FromRow for InstanceId {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        row.get().map(Self)
+    }
+}
+
+impl FromRow for CorrelationId {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        row.get().map(Self)
     }
 }
 

@@ -23,12 +23,21 @@ use crate::sql::*;
 
 static DIALECT: Dialect = Dialect {
     kind: StoreKind::Sqlite,
-    migrations: &[Migration {
-        version: 1,
-        up: include_str!("../../migrations/sqlite/0001_messages.up.sql"),
-        down: include_str!("../../migrations/sqlite/0001_messages.down.sql"),
-        compatible: false,
-    }],
+    migrations: &[
+        Migration {
+            version: 1,
+            up: include_str!("../../migrations/sqlite/0001_messages.up.sql"),
+            down: include_str!("../../migrations/sqlite/0001_messages.down.sql"),
+            compatible: false,
+        },
+        Migration {
+            version: 2,
+            up: include_str!("../../migrations/sqlite/0002_instances.up.sql"),
+            down: include_str!("../../migrations/sqlite/0002_instances.down.sql"),
+            // A build without it would run a call, and never tell its instance.
+            compatible: false,
+        },
+    ],
     bootstrap: "create table if not exists postroad_migrations (
     version integer primary key, checksum text not null, compatible integer not null
 ) strict",

@@ -32,6 +32,14 @@ enum Holder<'c> {
 pub(super) fn translate(sql: &str, count: usize) -> String {
     let mut sql = sql.replace("postroad.now()", &format!("${}", count + 1)).replace("postroad.", "postroad_");
     sql = sql.replace("= any(array(", "in (select * from (");
+    if let Some((before, rest)) = sql.split_once("unnest($1, ")
+        && let Some((_, rest)) = rest.split_once(") as new (")
+        && let Some((names, after)) = rest.split_once(')')
+    {
+        let names = names.split(',').enumerate().map(|(index, name)| format!("value ->> {index} as {name}"));
+        sql =
+            format!("{before}(select {} from json_each($1)) as new{after}", Vec::from_iter(names).join(", "));
+    }
     for (open, close, new_open, new_close) in [
         ("= any(", ")", "in (select value from json_each(", "))"),
         ("unnest(", ") as value", "json_each(", ")"),
@@ -43,6 +51,25 @@ pub(super) fn translate(sql: &str, count: usize) -> String {
         }
     }
     sql.replace("for update skip locked", "").replace("for update", "").replace("least(", "min(")
+}
+
+/// The columns among `params`, as one JSON array of rows.
+fn rows(params: &[Param<'_>]) -> String {
+    let mut rows = Vec::<Vec<serde_json::Value>>::new();
+    for param in params {
+        let Param::Column(values) = param else { continue };
+        rows.resize(values.len(), Vec::new());
+        for (row, value) in rows.iter_mut().zip(values) {
+            row.push(match value {
+                Param::Int(value) => (*value).into(),
+                Param::Text(value) => (*value).into(),
+                Param::Id(id) => id.map(|id| id.to_string()).into(),
+                Param::Time(time) => time.map(|time| time.micros()).into(),
+                _ => serde_json::Value::Null,
+            });
+        }
+    }
+    serde_json::to_string(&rows).unwrap_or_default()
 }
 
 fn add(arguments: &mut SqliteArguments, param: &Param<'_>) -> Result<()> {
@@ -57,6 +84,8 @@ fn add(arguments: &mut SqliteArguments, param: &Param<'_>) -> Result<()> {
         Param::Ints(values) => arguments.add(json(serde_json::to_string(values))),
         Param::Ids(values) => arguments.add(json(serde_json::to_string(values))),
         Param::Texts(values) => arguments.add(json(serde_json::to_string(values))),
+        // The first parameter has them all.
+        Param::Column(_) => arguments.add(false),
     }
     .map_err(|error| faults::OVER_LIMIT.error(format!("a statement is too large to send: {error}")))
 }
@@ -160,7 +189,9 @@ impl Session for SqliteSession<'_> {
 
     async fn run(&mut self, sql: &str, params: &[Param<'_>]) -> Result<(Vec<Row>, usize)> {
         let mut arguments = SqliteArguments::default();
-        for param in params.iter().chain([&self.connections.now().into()]) {
+        let rows = matches!(params.first(), Some(Param::Column(_))).then(|| rows(params));
+        let (first, now) = (rows.as_deref().map(Param::from), self.connections.now().into());
+        for param in first.iter().chain(&params[first.iter().len()..]).chain([&now]) {
             add(&mut arguments, param)?;
         }
         self.send(translate(sql, params.len()), arguments).await

@@ -21,7 +21,7 @@ async fn assert_fenced(rig: &Rig, node: NodeId, receipts: &[Receipt], fault: &st
         (shelves, rig.entries(Shelf::Dead).await, blocked, records)
     };
     let before = state().await;
-    for outcome in [Outcome::Done, Outcome::Expired, retry(HOUR), dead(true), Outcome::Alone(1)] {
+    for outcome in [Outcome::Done, Outcome::Removed("expired"), retry(HOUR), dead(true), Outcome::Alone(1)] {
         for (in_transaction, writes) in [(false, false), (false, true), (true, false), (true, true)] {
             let step = |receipt: &Receipt| Effects {
                 outcomes: vec![(*receipt, outcome.clone())],
@@ -113,7 +113,7 @@ pub async fn an_expired_message_is_removed_and_recorded(rig: Rig) {
     rig.post([Letter { expires: Some(Due::After(HOUR)), ..letter("1") }]).await;
     let message = node.claim(1).await.remove(0);
     assert!(is_hours(message.expires.unwrap().since(message.sent_at), 1));
-    node.end(&message, Outcome::Expired).await;
+    node.end(&message, Outcome::Removed("expired")).await;
     let removals = rig.removals(&Filter::default(), 10).await.unwrap();
     let at = removals[0].at;
     assert!((message.sent_at..=rig.now().await.unwrap()).contains(&at));

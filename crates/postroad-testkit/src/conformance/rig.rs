@@ -224,7 +224,14 @@ pub fn slot_of(key: &str) -> Lane {
 }
 
 pub fn profile(app: &str, handles: &[Address]) -> Profile {
-    Profile { app: app.into(), pid: 7, solo: false, timeout_ms: 10_000, handles: handles.to_vec() }
+    Profile {
+        app: app.into(),
+        pid: 7,
+        solo: false,
+        timeout_ms: 10_000,
+        handles: handles.to_vec(),
+        definitions: Vec::new(),
+    }
 }
 
 /// A keyless `m` for the queue `q`.

@@ -3,4 +3,5 @@
 mod commands;
 mod databases;
 mod engine;
+mod instances;
 mod manual;

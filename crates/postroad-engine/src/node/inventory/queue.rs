@@ -199,7 +199,7 @@ impl Queue {
         let mut joins = |job: &Job| {
             let size = job.delivery.stored.size;
             let joins = (count < limit && most(job) >= limit && job.ticket.company() >= company)
-                && (Arc::ptr_eq(&job.ticket.route, &route) && job.delivery.stored.tenant == tenant)
+                && (Arc::ptr_eq(&job.ticket.route.call, &route.call) && job.delivery.stored.tenant == tenant)
                 && bytes + size <= limits::BATCH_BYTES;
             if joins {
                 (count, bytes) = (count + 1, bytes + size);

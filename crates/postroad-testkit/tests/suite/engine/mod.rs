@@ -5,7 +5,7 @@ mod failures;
 mod handlers;
 mod harness;
 mod keys;
-mod lab;
+pub mod lab;
 mod messages;
 mod nodes;
 mod simulation;

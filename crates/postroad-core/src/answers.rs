@@ -1,0 +1,117 @@
+//! Telling whoever waits for a message how it ended: a caller of `request`, or the instance that made a call.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::store::{Effects, Reply};
+use crate::{Destination, Envelope, Letter, Lookup, MessageId, Meta, Origin, Priority};
+
+/// What Postroad itself tells an instance. It is a stored format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Notice {
+    Replied {
+        call: MessageId,
+        reply: Box<RawValue>,
+    },
+    Failed {
+        call: MessageId,
+        why: String,
+        ran: bool,
+    },
+    /// The timer that the envelope names is due.
+    Due,
+    /// With the call that is no longer wanted, if it comes from an instance that made one.
+    Cancel {
+        why: String,
+        call: Option<MessageId>,
+    },
+    Resume,
+}
+
+impl Notice {
+    /// The name of its type.
+    pub const NAME: &str = "postroad.notice";
+
+    /// The notice on its way to an instance, behind the other messages that are addressed to it alike.
+    pub fn letter(&self, id: MessageId, definition: &str, to: Lookup, tenant: Option<&str>) -> Letter {
+        Letter {
+            envelope: Envelope {
+                id,
+                name: Self::NAME.into(),
+                key: Some(to.key()),
+                tenant: tenant.map(Into::into),
+                priority: Priority::Normal,
+                meta: Meta { to: Some(to), ..Meta::default() },
+                body: serde_json::to_vec(self).unwrap_or_default(),
+            },
+            to: Destination::Queue(definition.into()),
+            due: None,
+            expires: None,
+            remember: None,
+        }
+    }
+}
+
+/// Why a message has no reply.
+#[derive(Clone, Debug)]
+pub struct Unanswered {
+    /// Completes a sentence about the message, as "was purged" does.
+    pub why: String,
+    /// Its handler may have had effects.
+    pub ran: bool,
+}
+
+/// Someone who waits for the end of a message. It is a stored format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Asker {
+    id: MessageId,
+    /// Absent for a request.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    caller: Option<Caller>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Caller {
+    instance: Origin,
+    conversation: Option<MessageId>,
+    tenant: Option<String>,
+    headers: BTreeMap<String, String>,
+}
+
+impl Asker {
+    pub fn of(id: MessageId, meta: &Meta, tenant: Option<&str>) -> Option<Self> {
+        let caller = meta.call.as_ref().and(meta.instance.clone()).map(|instance| Caller {
+            instance,
+            conversation: meta.conversation,
+            tenant: tenant.map(Into::into),
+            headers: meta.headers.clone(),
+        });
+        (meta.wants_reply || caller.is_some()).then_some(Self { id, caller })
+    }
+
+    /// Of the message.
+    pub fn id(&self) -> MessageId {
+        self.id
+    }
+
+    /// Adds the answer to a commit. A reply is JSON.
+    pub fn answer(self, answer: Result<Box<RawValue>, Unanswered>, effects: &mut Effects) {
+        let Self { id: call, caller } = self;
+        let Some(Caller { instance, conversation, tenant, headers }) = caller else {
+            let body = answer.map(|reply| reply.get().into()).map_err(|unanswered| unanswered.why);
+            return effects.replies.push(Reply { request: call, body });
+        };
+        let notice = match answer {
+            Ok(reply) => Notice::Replied { call, reply },
+            Err(Unanswered { why, ran }) => Notice::Failed { call, why, ran },
+        };
+        let id = MessageId::derive(&["answer", &call.to_string()]);
+        let mut letter = notice.letter(id, &instance.definition, instance.id.into(), tenant.as_deref());
+        let meta = &mut letter.envelope.meta;
+        (meta.conversation, meta.causation, meta.headers) = (conversation, Some(call), headers);
+        effects.letters.push(letter);
+    }
+}

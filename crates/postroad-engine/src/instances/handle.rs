@@ -1,0 +1,170 @@
+//! Reading and steering an instance from outside.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use postroad_core::store::{Record, Status};
+use postroad_core::{InstanceId, Lookup, Notice, Result, after, faults};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep_until};
+
+use super::Definition;
+use super::progress::Progress;
+use crate::{Bus, Outgoing};
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// Names an instance, which need not exist yet. See [`Bus::instance`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Instance {
+    bus: Bus,
+    definition: String,
+    lookup: Lookup,
+    tenant: Option<String>,
+}
+
+impl Bus {
+    /// The instance of a saga or a workflow that `lookup` finds. Another app's definition is named `app/name`.
+    pub fn instance(&self, definition: impl Into<String>, lookup: impl Into<Lookup>) -> Instance {
+        Instance { bus: self.clone(), definition: definition.into(), lookup: lookup.into(), tenant: None }
+    }
+}
+
+impl Instance {
+    /// The tenant whose correlation it is. A generated id needs none.
+    pub fn tenant(self, tenant: impl Into<String>) -> Self {
+        Self { tenant: Some(tenant.into()), ..self }
+    }
+
+    /// The instance as its last step left it, or `None` if it has not started or is no longer remembered.
+    pub async fn snapshot(&self) -> Result<Option<Snapshot>> {
+        let context = &self.bus.0;
+        let name = context.wiring.qualified(&self.definition)?;
+        let sought = self.lookup.sought(&name, self.tenant.as_deref())?;
+        let found = context.store.find(&[sought]).await?;
+        let definition = context.wiring.definitions.get(&name).map(Arc::as_ref);
+        let record = found.record(sought).filter(|record| record.definition == name);
+        record.map(|record| Snapshot::new(record, &Progress::of(record)?, definition)).transpose()
+    }
+
+    /// Its state. In the app that defines it, an older version is upgraded first.
+    pub async fn state<S: DeserializeOwned>(&self) -> Result<Option<S>> {
+        self.snapshot().await?.map(|snapshot| snapshot.state()).transpose()
+    }
+
+    /// Waits up to `timeout` for it to start and end, and returns its result. It looks a few times a second:
+    /// to wait for many, or for one that is not retained, start each with [`Bus::request`].
+    pub async fn result<R: DeserializeOwned>(&self, timeout: Duration) -> Result<R> {
+        let (deadline, mut pause, mut seen) = (after(timeout), Duration::from_millis(1), false);
+        let what = format!("the instance of {:?} {}", self.definition, self.lookup);
+        loop {
+            match self.snapshot().await {
+                Ok(Some(snapshot)) => match snapshot.result()? {
+                    Some(result) => return Ok(result),
+                    None => seen = true,
+                },
+                Ok(None) if seen => {
+                    return Err(faults::NOT_FOUND.error(format!("{what} is no longer remembered")));
+                }
+                Err(error) if !error.is_transient() || Instant::now() >= deadline => return Err(error),
+                _ => {}
+            }
+            if Instant::now() >= deadline {
+                let how = if seen { "ended" } else { "started" };
+                return Err(faults::REPLY_TIMED_OUT.error(format!("{what} has not {how} within {timeout:?}")));
+            }
+            sleep_until(after(pause).min(deadline)).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    /// Asks it to stop and compensate. To do that in a transaction or a step, send [`Outgoing::cancellation`].
+    pub async fn cancel(&self, why: impl fmt::Display) -> Result<()> {
+        self.tell(Outgoing::cancellation(&self.definition, self.lookup.clone(), why)).await
+    }
+
+    /// Asks it to try again, if it is parked or its compensation is incomplete.
+    pub async fn resume(&self) -> Result<()> {
+        self.tell(Outgoing::notice(&Notice::Resume).to(&self.definition, self.lookup.clone())).await
+    }
+
+    async fn tell(&self, notice: Outgoing) -> Result<()> {
+        self.bus.send(notice.for_tenant(self.tenant.as_deref())).await.map(drop)
+    }
+}
+
+/// An instance at one moment.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    record: Record,
+    result: Option<String>,
+    error: Option<String>,
+}
+
+impl Snapshot {
+    pub(super) fn new(record: &Record, progress: &Progress, definition: Option<&Definition>) -> Result<Self> {
+        let state = definition.map(|definition| definition.upgraded(record, progress.version)).transpose()?;
+        let state = state.unwrap_or_else(|| record.state.clone());
+        let error =
+            Vec::from_iter([&progress.error, &progress.obstacle].into_iter().flatten().map(String::as_str));
+        Ok(Self {
+            record: Record { state, progress: String::new(), ..record.clone() },
+            result: progress.result.as_ref().map(|result| result.get().into()),
+            error: (!error.is_empty()).then(|| error.join("; then ")),
+        })
+    }
+
+    pub fn id(&self) -> InstanceId {
+        self.record.id
+    }
+
+    pub fn tenant(&self) -> Option<&str> {
+        self.record.tenant.as_deref()
+    }
+
+    pub fn status(&self) -> Status {
+        self.record.status
+    }
+
+    pub fn started_at(&self) -> SystemTime {
+        self.record.started.into()
+    }
+
+    pub fn updated_at(&self) -> SystemTime {
+        self.record.updated.into()
+    }
+
+    /// Why it is parked, compensating, compensated or failed.
+    pub fn error(&self) -> Option<&str> {
+        self.error.as_deref()
+    }
+
+    /// A saga's state. That of a workflow is its input, until it calls [`Flow::set_state`](crate::Flow::set_state).
+    pub fn state<S: DeserializeOwned>(&self) -> Result<S> {
+        self.read("state", &self.record.state)
+    }
+
+    /// Its result, or `None` until it has ended. It is an error if it ended otherwise than completed.
+    pub fn result<R: DeserializeOwned>(&self) -> Result<Option<R>> {
+        let fault = match self.status() {
+            Status::Completed => {
+                return self.read("result", self.result.as_deref().unwrap_or("null")).map(Some);
+            }
+            Status::Compensated => faults::COMPENSATED,
+            Status::Failed => faults::COMPENSATION_INCOMPLETE,
+            _ => return Ok(None),
+        };
+        let (Record { kind, id, status, .. }, why) = (&self.record, self.error().unwrap_or_default());
+        Err(fault.error(format!("the {kind} {id} ended as {status}: {why}")))
+    }
+
+    fn read<T: DeserializeOwned>(&self, what: &str, json: &str) -> Result<T> {
+        serde_json::from_str(json).map_err(|error| {
+            let expected = std::any::type_name::<T>();
+            faults::STATE_UNREADABLE
+                .error(format!("the {what} of {} is not a {expected}: {error}", self.id()))
+        })
+    }
+}

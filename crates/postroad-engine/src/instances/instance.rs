@@ -1,0 +1,72 @@
+//! An instance in the memory of a step, from being opened or created to being written.
+
+use postroad_core::store::{Changes, Record, Status};
+use postroad_core::{InstanceId, Result, Timestamp, faults, limits};
+
+use super::Definition;
+use super::progress::Progress;
+use super::workflows::Run;
+
+pub(super) struct Opened {
+    /// Its `progress` is stale until it is written.
+    pub record: Record,
+    pub progress: Progress,
+    /// The stamp that the store has, unless it is new.
+    pub stored: Option<i64>,
+    /// A turn has been taken on it.
+    pub changed: bool,
+    /// A workflow's code, where it stands.
+    pub run: Option<Run>,
+}
+
+impl Opened {
+    pub fn new(id: InstanceId, definition: &Definition, tenant: Option<&str>, now: Timestamp) -> Self {
+        let record = Record {
+            id,
+            definition: definition.name.clone(),
+            kind: definition.kind,
+            tenant: tenant.map(Into::into),
+            status: Status::Running,
+            stamp: 0,
+            started: now,
+            updated: now,
+            until: None,
+            state: "null".into(),
+            progress: String::new(),
+        };
+        Self { record, progress: Progress::new(definition.version), stored: None, changed: false, run: None }
+    }
+
+    pub fn open(record: Record) -> Result<Self> {
+        Ok(Self {
+            progress: Progress::of(&record)?,
+            stored: Some(record.stamp),
+            record,
+            changed: false,
+            run: None,
+        })
+    }
+
+    /// Whether its logic still gets what comes for it.
+    pub fn is_running(&self) -> bool {
+        matches!(self.record.status, Status::Running | Status::Parked)
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.stored.is_none() && !self.changed
+    }
+
+    pub fn write(self, stamp: i64, changes: &mut Changes) -> Result<()> {
+        let Self { mut record, mut progress, stored, .. } = self;
+        changes.pages.extend(progress.journal.turn_page(record.kind).map(|(n, page)| (record.id, n, page)));
+        let json = serde_json::to_string(&progress)
+            .map_err(|error| faults::INVALID_MESSAGE.error(error.to_string()))?;
+        if json.len() > limits::PROGRESS_BYTES {
+            let what = format!("the instance {}, with its calls, undos, timers and correlations,", record.id);
+            limits::check_size(&what, json.len(), limits::PROGRESS_BYTES)?;
+        }
+        (record.progress, record.stamp) = (json, stamp);
+        changes.records.push((stored, record));
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! A workflow's turn: what has happened goes to its code, and what the code asks for is carried out.
+//!
+//! An event stays in the inbox until the code has taken it in without a fault. So a parked instance loses
+//! nothing, and its journal never holds an act that was not carried out.
+
+use postroad_core::store::Status;
+use postroad_core::{Counter, Notice, faults, limits};
+
+use super::run::{Order, Stop};
+use super::{Cache, Code, Returned, Run};
+use crate::instances::Turn;
+use crate::instances::content::{Body, Content};
+use crate::instances::journal::{Act, Entry, Event, Journal};
+use crate::instances::progress::{MadeCall, Stage};
+use crate::instances::runner::{Happening, failed};
+use crate::{Outgoing, Result};
+
+const SLEEP: &str = "postroad.sleep.";
+
+impl Code {
+    pub(in crate::instances) async fn apply(
+        &self,
+        turn: &mut Turn<'_>,
+        happening: Happening<'_>,
+        cache: &Cache,
+    ) -> Result {
+        let event = event(turn, happening)?;
+        turn.instance.progress.inbox.extend(event.map(|event| (turn.now, event)));
+        let stopped = match self.wake(turn, cache).await? {
+            Ok(run) => self.drain(turn, run),
+            Err(stop) => Err(stop),
+        };
+        match stopped {
+            Ok(()) => {
+                if turn.instance.progress.obstacle.take().is_some() {
+                    turn.instance.record.status = Status::Running;
+                    turn.note("resumed", None);
+                }
+            }
+            Err(Stop::Newer(why)) => {
+                let why = format!("the workflow {} has a journal from a newer build: {why}", turn.id());
+                return Err(failed(faults::STATE_NEWER.error(why)));
+            }
+            Err(Stop::Diverged(why)) => {
+                let why = limits::error_text(&why);
+                turn.report(faults::CODE_DIVERGED, &format!("is parked: {why}"));
+                if turn.instance.progress.obstacle.as_ref() != Some(&why) {
+                    turn.note(format!("parked: {why}"), None);
+                }
+                (turn.instance.record.status, turn.instance.progress.obstacle) = (Status::Parked, Some(why));
+            }
+        }
+        Ok(())
+    }
+
+    /// The code where the journal ends: from memory, or by a replay.
+    async fn wake(&self, turn: &mut Turn<'_>, cache: &Cache) -> Result<Result<Run, Stop>> {
+        let instance = &mut *turn.instance;
+        // After a turn in this step, the stamp no longer says where the journal ends.
+        let stamp = instance.stored.filter(|_| !instance.changed);
+        if let Some(run) = instance.run.take().or_else(|| cache.take(instance.record.id, stamp)) {
+            return Ok(Ok(run));
+        }
+        let (record, journal) = (&instance.record, &instance.progress.journal);
+        let receivable = turn.definition.inputs.iter().filter(|input| !input.starts);
+        let receivable = receivable.map(|input| input.names().collect()).collect();
+        let mut run = Run::new(record.id, record.tenant.clone(), receivable, turn.context.entropy.clone());
+        let entries = journal.read(record, &*turn.context.store).await.map_err(failed)?;
+        if !entries.is_empty() {
+            turn.output.count(Counter::WorkflowsReplayed);
+        }
+        Ok(run.replay(self, entries).map(|()| run))
+    }
+
+    fn drain(&self, turn: &mut Turn<'_>, mut run: Run) -> Result<(), Stop> {
+        while let Some((at, event)) = turn.instance.progress.inbox.front().cloned() {
+            let entry = Entry::Event(at, event.clone());
+            let orders = run.advance(self, at, event)?;
+            let progress = &mut turn.instance.progress;
+            let ends = orders.iter().any(|order| matches!(order, Order::Return(_) | Order::StartOver(_)));
+            let Journal { entries, bytes, .. } = progress.journal;
+            let too_long = entries + orders.len() > limits::JOURNAL_ENTRIES || bytes > limits::JOURNAL_BYTES;
+            if orders.len() > limits::JOURNAL_ENTRIES || too_long && !ends {
+                let why = format!(
+                    "its journal is over the limit of {} entries or {} bytes: let it start over",
+                    limits::JOURNAL_ENTRIES,
+                    limits::JOURNAL_BYTES
+                );
+                return Err(Stop::Diverged(why));
+            }
+            progress.inbox.pop_front();
+            progress.journal.push(&entry);
+            for order in orders {
+                if !carry_out(turn, order, &run) {
+                    return Ok(());
+                }
+            }
+        }
+        turn.instance.progress.expects = run.expects();
+        turn.instance.run = Some(run);
+        Ok(())
+    }
+}
+
+fn event(turn: &mut Turn<'_>, happening: Happening<'_>) -> Result<Option<Event>> {
+    Ok(match happening {
+        Happening::Message(input) => {
+            (input.check)(turn.delivery)?;
+            let content =
+                Content::new(turn.delivery.name(), turn.delivery.content_type(), turn.delivery.body());
+            Some(if input.starts { start(turn, content) } else { Event::Received(content) })
+        }
+        Happening::Answered(MadeCall { number, .. }, Ok(reply)) => Some(Event::Replied { number, reply }),
+        Happening::Answered(MadeCall { number, .. }, Err(error)) => {
+            Some(Event::Failed { number, why: error.text, ran: error.ran })
+        }
+        Happening::Due(timer) => {
+            timer.strip_prefix(SLEEP).and_then(|n| n.parse().ok()).map(|number| Event::Woke { number })
+        }
+        Happening::Resumed => None,
+    })
+}
+
+fn start(turn: &mut Turn<'_>, input: Content) -> Event {
+    turn.instance.record.state = match &input.body {
+        Body::Json(json) if json.get().len() <= limits::STATE_BYTES => json.get().into(),
+        _ => "null".into(),
+    };
+    Event::Started(input)
+}
+
+/// Returns whether the code goes on.
+fn carry_out(turn: &mut Turn<'_>, order: Order, run: &Run) -> bool {
+    let act = match order {
+        Order::Call(act, number, message) => {
+            turn.make_call(message, number);
+            act
+        }
+        Order::Undo(act, number, message) => {
+            let calls = &mut turn.instance.progress.calls;
+            let index = calls.partition_point(|call| call.number < number);
+            // A call that settled with no undo was forgotten.
+            if calls.get(index).is_none_or(|call| call.number != number) {
+                let (id, name, heard) = (turn.context.entropy.message_id(), String::new(), (false, false));
+                calls.insert(index, MadeCall { id, name, stage: Stage::Settled, number, heard, undo: None });
+            }
+            turn.set_undo(index, message);
+            act
+        }
+        Order::Post(act, message) => {
+            _ = if matches!(act, Act::Publish(_)) { turn.publish(message) } else { turn.send(message) };
+            act
+        }
+        Order::Sleep(number, due) => {
+            turn.schedule_notice(&format!("{SLEEP}{number}"), due);
+            Act::Sleep
+        }
+        Order::Act(act) => {
+            match &act {
+                Act::Correlate(lookup) => turn.correlate(lookup.clone()),
+                Act::Uncorrelate(lookup) => turn.uncorrelate(lookup.clone()),
+                Act::NoReturn => turn.point_of_no_return(),
+                _ => {}
+            }
+            act
+        }
+        Order::Unsleep(number) => {
+            turn.cancel_timer(&format!("{SLEEP}{number}"));
+            return true;
+        }
+        Order::State(state) => {
+            turn.instance.record.state = state.get().into();
+            return true;
+        }
+        Order::StartOver(input) => {
+            start_over(turn, input, run);
+            return false;
+        }
+        Order::Return(returned) => {
+            turn.ending = Some(match returned {
+                Returned::Result(result) => Ok(result),
+                Returned::Error(why) | Returned::Badly(why) => Err(why),
+            });
+            return false;
+        }
+    };
+    turn.instance.progress.journal.push(&Entry::Act(act));
+    true
+}
+
+fn start_over(turn: &mut Turn<'_>, input: Content, run: &Run) {
+    let sleeps = turn.instance.progress.timers.keys().filter(|name| name.starts_with(SLEEP)).cloned();
+    for name in Vec::from_iter(sleeps) {
+        turn.cancel_timer(&name);
+    }
+    turn.point_of_no_return();
+    let (started, now, progress) = (start(turn, input), turn.now, &mut turn.instance.progress);
+    let later = std::mem::take(&mut progress.inbox)
+        .into_iter()
+        .filter(|(_, event)| matches!(event, Event::Received(_)));
+    progress.inbox =
+        [started].into_iter().chain(run.unread()).map(|event| (now, event)).chain(later).collect();
+    (progress.journal, progress.calls, progress.expects) = Default::default();
+    // In a step of its own, so that code that only ever starts over holds no lock for ever.
+    turn.tell_self(Outgoing::notice(&Notice::Resume), None);
+}

@@ -1,0 +1,2 @@
+drop table postroad.parked, postroad.correlations, postroad.pages, postroad.finished, postroad.instances,
+    postroad.definitions;

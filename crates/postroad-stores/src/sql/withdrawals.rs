@@ -1,0 +1,41 @@
+//! Taking back calls that an instance no longer wants. See [`Withdrawal`].
+
+use postroad_core::store::Withdrawal;
+use postroad_core::{Lane, MessageId, Result};
+
+use super::{Session, holds, params, sends};
+
+pub(super) async fn withdraw(session: &mut (dyn Session + '_), calls: &[Withdrawal]) -> Result<()> {
+    if calls.is_empty() {
+        return Ok(());
+    }
+    let ids: Vec<MessageId> = calls.iter().map(|call| call.id).collect();
+    let keys: Vec<Lane> = calls.iter().filter_map(|call| call.key_lane).collect();
+    let lanes: Vec<Lane> = calls.iter().map(|call| call.lane).chain(keys.iter().copied()).collect();
+
+    // No node has a message of a key whose hold is not due, and none reads it without this lock.
+    let sql =
+        "select lane from postroad.holds where lane = any($1) and (until is null or until > postroad.now())
+               order by lane for update";
+    let resting: Vec<Lane> = session.query(sql, params![&keys[..]]).await?;
+    let sql = "update postroad.messages set expires = sent_at where lane = any($1) and id = any($2)
+               returning id, lane, key_lane is null and owner is null";
+    let queued: Vec<(MessageId, Lane, bool)> = session.query(sql, params![&lanes[..], &ids[..]]).await?;
+    let free = queued.iter().filter(|(_, lane, unclaimed)| *unclaimed || resting.contains(lane));
+    let (free, free_lanes): (Vec<MessageId>, Vec<Lane>) = free.map(|(id, lane, _)| (*id, *lane)).unzip();
+    if !free.is_empty() {
+        let which = "lane = any($1) and id = any($2)";
+        sends::remove(session, "messages", which, params![&free_lanes[..], &free[..]], "withdrawn").await?;
+        holds::look_again(session, &free_lanes).await?;
+    }
+
+    // Each condition has an index: delayed calls, and then those that wait for a retry.
+    for which in ["not ran and id = any($2) and lane = any($1)", "ran and lane = any($1) and id = any($2)"] {
+        let sql = format!("select seq from postroad.timers where {which} for update");
+        let seqs: Vec<i64> = session.query(&sql, params![&lanes[..], &ids[..]]).await?;
+        if !seqs.is_empty() {
+            sends::remove(session, "timers", "seq = any($1)", params![seqs], "withdrawn").await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,4 @@
+//! Sagas, workflows and schedules, on every store.
+
+mod schedules;
+mod stories;
