@@ -6,7 +6,7 @@ pub mod simulation;
 mod stores;
 mod waiting;
 
-pub use stores::{Kind, TestStore};
+pub use stores::{Kind, SCHEMA_VERSION, TestStore};
 pub use waiting::{eventually, patiently};
 
 /// Compiles and runs the code in the README and the manual.
@@ -25,6 +25,7 @@ mod manual {
         handlers "docs/handlers.md"
         messages "docs/messages.md"
         nodes "docs/nodes.md"
+        schedules "docs/schedules.md"
         testing "docs/testing.md"
     }
 }

@@ -7,6 +7,9 @@ use tempfile::TempDir;
 
 use crate::servers::Postgres;
 
+/// The number of the latest migration.
+pub const SCHEMA_VERSION: i64 = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Memory,

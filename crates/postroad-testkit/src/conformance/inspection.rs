@@ -147,8 +147,8 @@ pub async fn the_outlook_tells_running_from_retrying_from_idle(rig: Rig) {
 pub async fn an_open_store_has_nothing_to_migrate(rig: Rig) {
     let (kind, version) = match rig.target {
         Target::Memory => (StoreKind::Memory, 0),
-        Target::Sqlite => (StoreKind::Sqlite, 1),
-        _ => (StoreKind::Postgres, 1),
+        Target::Sqlite => (StoreKind::Sqlite, crate::SCHEMA_VERSION),
+        _ => (StoreKind::Postgres, crate::SCHEMA_VERSION),
     };
     assert_eq!((rig.kind(), rig.migrate(None).await.unwrap()), (kind, (version, version)));
     assert_eq!(rig.pending_migrations().await.unwrap(), [0_i64; 0]);

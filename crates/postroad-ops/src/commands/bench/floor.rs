@@ -19,6 +19,17 @@ fn connection(held: &mut dyn Transaction) -> Result<&mut PgConnection> {
     Ok(held.connection().downcast_mut().ok_or("the store is not PostgreSQL")?)
 }
 
+/// Its connection, outside any transaction.
+pub(super) async fn direct(held: &mut dyn Transaction) -> Result<&mut PgConnection> {
+    // There the connection keeps our name only if no pooler is in the way.
+    let (sql, connection) =
+        ("rollback; select current_setting('application_name') ^@ 'postroad:'", connection(held)?);
+    if !sqlx::raw_sql(sql).fetch_one(&mut *connection).await?.try_get::<bool, _>(0)? {
+        return Err("these options need a direct connection, with no pooler".into());
+    }
+    Ok(connection)
+}
+
 /// Messages a second.
 pub(super) async fn run(scenario: Scenario, scratch: &Scratch, messages: usize) -> Result<u64> {
     let (store, schema) =
@@ -36,7 +47,7 @@ pub(super) async fn run(scenario: Scenario, scratch: &Scratch, messages: usize) 
         Scenario::Send => {
             (SENDERS, 1, vec![format!("insert into {table} (body) select {BODY} from (values ($1)) v (n)")])
         }
-        Scenario::Transactional => {
+        Scenario::Transactional | Scenario::Saga | Scenario::Workflow => {
             let (insert, delete) = (
                 format!("insert into {effects} values ($1)"),
                 format!("delete from {table} where id = $1 + 1"),
@@ -52,11 +63,7 @@ pub(super) async fn run(scenario: Scenario, scratch: &Scratch, messages: usize) 
     let mut connections = Vec::new();
     for _ in 0..clients {
         let mut held = store.begin().await?;
-        // Outside a transaction the connection keeps our name only if no pooler is in the way.
-        let sql = "rollback; select current_setting('application_name') ^@ 'postroad:'";
-        if !sqlx::raw_sql(sql).fetch_one(connection(&mut *held)?).await?.try_get::<bool, _>(0)? {
-            return Err("--floor needs a direct connection, with no pooler".into());
-        }
+        direct(&mut *held).await?;
         connections.push(held);
     }
     sqlx::raw_sql(AssertSqlSafe(format!("vacuum analyze {table}")))

@@ -1,7 +1,9 @@
 //! `postroad bench`: measures a store in a scratch schema or file, on default settings, and checks its counts.
 
+mod ballast;
 #[cfg(feature = "postgres")]
 mod floor;
+mod instances;
 mod scenarios;
 
 use std::time::Duration;
@@ -11,6 +13,7 @@ use postroad_core::{BoxError, Monitor};
 use postroad_stores::{Scratch, StoreOptions};
 use serde::Serialize;
 
+use self::ballast::Ballast;
 use super::console::{self, Console, Stop};
 
 type Result<T> = std::result::Result<T, BoxError>;
@@ -28,17 +31,31 @@ enum Scenario {
     Send,
     /// From the start of a send to the start of its handler, at 100 a second
     Latency,
+    /// Sagas of three calls each, 1,000 at a time
+    Saga,
+    /// Workflows of three calls each, 1,000 at a time
+    Workflow,
+    /// Timers that are all due at one instant
+    Timers,
+}
+
+impl Scenario {
+    fn has_instances(self) -> bool {
+        matches!(self, Self::Saga | Self::Workflow)
+    }
 }
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Bench {
     scenario: Scenario,
-    /// How many messages [default: enough for a few seconds]
+    /// How many messages, or instances [default: enough for a few seconds]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
     messages: Option<u32>,
     /// On PostgreSQL, also measure bare SQL doing the same job
     #[arg(long)]
     floor: bool,
+    #[command(flatten)]
+    ballast: Ballast,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -53,6 +70,9 @@ struct Figures {
     p50_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     p99_ms: Option<f64>,
+    /// How many expired instances were removed meanwhile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    removed: Option<u64>,
     /// Of the whole process, where the system tells.
     #[serde(skip_serializing_if = "Option::is_none")]
     peak_memory_mib: Option<u64>,
@@ -60,7 +80,8 @@ struct Figures {
 
 impl std::fmt::Display for Figures {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} messages", self.messages)?;
+        let unit = if self.scenario.is_some_and(Scenario::has_instances) { "instances" } else { "messages" };
+        write!(f, "{} {unit}", self.messages)?;
         if let Some(rate) = self.per_second {
             write!(f, ", {rate} a second")?;
         }
@@ -69,6 +90,9 @@ impl std::fmt::Display for Figures {
         }
         if let Some((p50, p99)) = self.p50_ms.zip(self.p99_ms) {
             write!(f, ", p50 {p50} ms, p99 {p99} ms")?;
+        }
+        if let Some(removed) = self.removed {
+            write!(f, ", {removed} expired ones removed meanwhile")?;
         }
         self.peak_memory_mib.map_or(Ok(()), |peak| write!(f, ", at most {peak} MiB in memory"))
     }
@@ -102,7 +126,12 @@ impl Bench {
         if self.floor && (kind != StoreKind::Postgres || self.scenario == Scenario::Latency) {
             return Err("--floor needs a PostgreSQL store, and a scenario other than latency".into());
         }
+        if !(self.ballast.is_empty() || self.scenario.has_instances()) {
+            return Err("--finished, --expired and --timers are for the scenarios saga and workflow".into());
+        }
         let usual = match (self.scenario, kind) {
+            (Scenario::Saga | Scenario::Workflow, _) => 30_000,
+            (Scenario::Timers, _) => 100_000,
             (Scenario::Latency, _) => 500,
             (Scenario::Drain | Scenario::Keyed, StoreKind::Postgres) => 500_000,
             (Scenario::Drain | Scenario::Keyed, _) => 200_000,
@@ -113,7 +142,8 @@ impl Bench {
         let scratch = Scratch::beside(store)?;
         console::say(format!("measuring in {}, which is removed afterwards", scratch.options()));
         let measured = async {
-            let mut figures = scenarios::run(self.scenario, &scratch, messages, progress).await?;
+            let mut figures =
+                scenarios::run(self.scenario, &scratch, messages, &self.ballast, progress).await?;
             (figures.scenario, figures.messages, figures.peak_memory_mib) =
                 (Some(self.scenario), messages, peak_memory_mib());
             #[cfg(feature = "postgres")]

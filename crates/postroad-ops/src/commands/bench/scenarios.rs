@@ -12,12 +12,13 @@ use postroad_stores::Scratch;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::{Figures, Result, Scenario, per_second};
+use super::{Ballast, Figures, Result, Scenario, instances, per_second};
 
+pub(super) const DAY: Duration = Duration::from_secs(86_400);
 const KEYS: usize = 10_000;
 pub(super) const SENDERS: usize = 8;
 /// A run fails when nothing has been handled for this long.
-const STUCK: Duration = Duration::from_secs(60);
+pub(super) const STUCK: Duration = Duration::from_secs(60);
 
 /// About 120 bytes of JSON.
 #[derive(Serialize, Deserialize)]
@@ -54,7 +55,7 @@ impl Tally {
             Scenario::Keyed => wrong |= self.positions[n % KEYS].fetch_add(1, Relaxed) as usize != n / KEYS,
             Scenario::Latency => lock(&self.starts).push((n, Instant::now())),
             Scenario::Transactional => insert(step, &self.insert, n as i64).await?,
-            Scenario::Drain | Scenario::Send => {}
+            _ => {}
         }
         self.wrong.fetch_add(usize::from(wrong), Relaxed);
         Ok(())
@@ -96,7 +97,7 @@ pub(super) async fn sql(store: &SharedStore, sql: &str) -> Result<Option<i64>> {
     Ok(number)
 }
 
-fn check(what: &str, found: u64, expected: usize) -> Result<()> {
+pub(super) fn check(what: &str, found: u64, expected: usize) -> Result<()> {
     if found == expected as u64 {
         Ok(())
     } else {
@@ -104,7 +105,7 @@ fn check(what: &str, found: u64, expected: usize) -> Result<()> {
     }
 }
 
-async fn stored(bus: &Bus) -> Result<u64> {
+pub(super) async fn stored(bus: &Bus) -> Result<u64> {
     Ok(bus.store().depths().await?.iter().map(|d| d.ready + d.claimed + d.scheduled + d.dead).sum())
 }
 
@@ -112,12 +113,16 @@ pub(super) async fn run(
     scenario: Scenario,
     scratch: &Scratch,
     messages: usize,
+    ballast: &Ballast,
     progress: &ProgressBar,
 ) -> Result<Figures> {
     let bus = Bus::connect(scratch.options().clone()).await?;
     progress.set_length(messages as u64);
     let figures = match scenario {
         Scenario::Send => send(&bus, messages, progress).await,
+        Scenario::Saga | Scenario::Workflow => {
+            instances::run(scenario, scratch, &bus, (messages, ballast), progress).await
+        }
         _ => handle(scenario, scratch, &bus, messages, progress).await,
     };
     bus.close().await;
@@ -163,11 +168,14 @@ async fn handle(
         sql(store, &format!("create table {effects} (n bigint)")).await?;
     }
     progress.set_message("filling");
+    let due = store.now().await?.plus(DAY).into();
     for first in (0..messages).step_by(5_000).filter(|_| scenario != Scenario::Latency) {
-        let keyed = |n: usize| {
-            if scenario == Scenario::Keyed { work(n).key((n % KEYS).to_string()) } else { work(n) }
+        let message = |n: usize| match scenario {
+            Scenario::Keyed => work(n).key((n % KEYS).to_string()),
+            Scenario::Timers => work(n).at(due),
+            _ => work(n),
         };
-        progress.inc(bus.send_all((first..messages.min(first + 5_000)).map(keyed)).await?.len() as u64);
+        progress.inc(bus.send_all((first..messages.min(first + 5_000)).map(message)).await?.len() as u64);
     }
 
     let tally = Arc::new(Tally {
@@ -180,16 +188,21 @@ async fn handle(
     });
     progress.set_message("handling");
     let (app, started) = (App::new("bench").handle_with(tally.clone(), Tally::handle), Instant::now());
-    let node = match store.kind() {
-        StoreKind::Memory => app.start_on(store.clone(), Default::default()).await?,
-        _ => app.start(scratch.options().clone()).await?,
+    let node = if scenario == Scenario::Timers {
+        // On SQLite only this handle has the clock that is moved.
+        store.shift_clock(DAY.as_micros() as i64).await?;
+        app.start_on(store.clone(), Default::default()).await?
+    } else {
+        start(app, scratch, bus).await?
     };
     let sends =
         if scenario == Scenario::Latency { trickle(&node, messages, progress).await? } else { Vec::new() };
     all_committed(&node, messages, progress).await?;
     let took = started.elapsed();
+    let fired = node.bus().metrics().get("postroad_timers_fired_total").unwrap_or(0);
     node.shutdown().await?;
 
+    check("timers fired", fired, if scenario == Scenario::Timers { messages } else { 0 })?;
     check("messages handled twice or out of order", tally.wrong.load(Relaxed) as u64, 0)?;
     check("messages handled", tally.runs.iter().filter(|ran| ran.load(Relaxed)).count() as u64, messages)?;
     check("messages left", stored(bus).await?, 0)?;
@@ -204,6 +217,13 @@ async fn handle(
     latencies.sort_unstable();
     let percentile = |p: usize| Some(latencies[(messages * p).div_ceil(100) - 1].as_micros() as f64 / 1000.0);
     Ok(Figures { p50_ms: percentile(50), p99_ms: percentile(99), ..Figures::default() })
+}
+
+pub(super) async fn start(app: App, scratch: &Scratch, bus: &Bus) -> Result<Node> {
+    Ok(match bus.store().kind() {
+        StoreKind::Memory => app.start_on(bus.store().clone(), Default::default()).await?,
+        _ => app.start(scratch.options().clone()).await?,
+    })
 }
 
 /// Sends 100 messages a second, and returns when each send began.

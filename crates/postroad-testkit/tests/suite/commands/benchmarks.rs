@@ -9,12 +9,15 @@ on_stores! { [Sqlite, Postgres]: every_benchmark_gives_its_figures_and_leaves_no
 
 async fn every_benchmark_gives_its_figures_and_leaves_nothing_behind(store: TestStore) {
     let floor = if store.kind == Kind::Postgres { "--floor" } else { "" };
-    for scenario in ["drain", "transactional", "keyed", "send"] {
+    for scenario in ["drain", "transactional", "keyed", "send", "saga", "workflow", "timers"] {
         let figures =
             postroad(&store, &format!("bench {scenario} --messages 300 --json {floor}")).await.object();
         assert_eq!((&figures["scenario"], &figures["messages"]), (&scenario.into(), &300.into()));
         assert!(figures["per_second"].is_u64() && figures["floor_per_second"].is_u64() != floor.is_empty());
     }
+    let laden =
+        postroad(&store, "bench saga --messages 20 --finished 30 --expired 40 --timers 50 --json").await;
+    assert!([0, 40].contains(&laden.object()["removed"].as_u64().unwrap()));
     let latency = postroad(&store, "bench latency --messages 20 --json").await.object();
     assert!(latency["p50_ms"].as_f64().unwrap() <= latency["p99_ms"].as_f64().unwrap());
 

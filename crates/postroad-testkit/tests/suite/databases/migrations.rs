@@ -6,18 +6,23 @@ use postroad_core::Monitor;
 use postroad_core::store::SharedStore;
 use postroad_stores::Migration;
 use postroad_testkit::conformance::refusal;
-use postroad_testkit::{TestStore, eventually, on_stores};
+use postroad_testkit::{SCHEMA_VERSION as OURS, TestStore, eventually, on_stores};
 use sqlx::Executor;
 
 use super::shop::*;
 
-const SECOND: Migration = Migration {
-    version: 2,
+const NEW: i64 = OURS + 1;
+const NEXT: Migration = Migration {
+    version: NEW,
     up: "alter table postroad.messages add column extra integer",
     down: "alter table postroad.messages drop column extra",
     compatible: true,
 };
 const VERSIONS: &str = "select version from postroad.migrations order by version";
+
+fn up_to(version: i64) -> String {
+    Vec::from_iter((1..=version).map(|n| n.to_string())).join(",")
+}
 
 fn newer(url: &str, migration: Migration) -> StoreOptions {
     StoreOptions::new(url).with_migration(migration)
@@ -32,7 +37,7 @@ async fn twenty_nodes_start_at_once_on_an_empty_database() {
     let Some(db) = Db::shared().await else { return };
     let start = |_| shop().start(StoreOptions::new(&db.url).max_connections(8));
     let nodes = try_join_all((0..20).map(start)).await.unwrap();
-    assert_eq!(db.sql(VERSIONS).await, "1");
+    assert_eq!(db.sql(VERSIONS).await, up_to(OURS));
     assert_eq!(db.number("select count(*) from postroad.nodes where standing = 0").await, 20);
     nodes[0].bus().send_all(jobs(0..12)).await.unwrap();
     db.assert_done(12).await;
@@ -40,7 +45,7 @@ async fn twenty_nodes_start_at_once_on_an_empty_database() {
 
 async fn many_senders_start_at_once_on_an_empty_store(store: TestStore) {
     try_join_all((0..10).map(|_| Bus::connect(&store.url))).await.unwrap();
-    assert_eq!(Db::existing(&store.url).sql(VERSIONS).await, "1");
+    assert_eq!(Db::existing(&store.url).sql(VERSIONS).await, up_to(OURS));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -48,9 +53,9 @@ async fn a_role_that_may_not_change_the_schema_is_told_that_migrations_are_pendi
     let Some(db) = Db::shared().await else { return };
     assert_eq!(refusal(shop().start(db.role("none").await).await), "migrations-pending");
     let url = db.node_role("app").await;
-    assert_eq!(refusal(shop().start(newer(&url, SECOND)).await), "migrations-pending");
-    Bus::connect(newer(&db.url, SECOND)).await.unwrap();
-    let node = shop().start(newer(&url, SECOND)).await.unwrap();
+    assert_eq!(refusal(shop().start(newer(&url, NEXT)).await), "migrations-pending");
+    Bus::connect(newer(&db.url, NEXT)).await.unwrap();
+    let node = shop().start(newer(&url, NEXT)).await.unwrap();
     node.bus().send_all(jobs(0..3)).await.unwrap();
     db.assert_done(3).await;
 }
@@ -65,28 +70,28 @@ async fn a_role_that_owns_only_its_schema_can_migrate() {
 
 async fn a_process_that_must_not_migrate_is_refused_and_changes_nothing(store: TestStore) {
     store.open().await;
-    assert_eq!(refusal(Bus::connect(newer(&store.url, SECOND).migrate(false)).await), "migrations-pending");
-    assert_eq!(unmigrated(newer(&store.url, SECOND)).await.pending_migrations().await.unwrap(), [2]);
+    assert_eq!(refusal(Bus::connect(newer(&store.url, NEXT).migrate(false)).await), "migrations-pending");
+    assert_eq!(unmigrated(newer(&store.url, NEXT)).await.pending_migrations().await.unwrap(), [NEW]);
 }
 
 async fn an_unknown_migration_is_refused_unless_it_is_compatible(store: TestStore) {
     let db = Db::new(&store.url).await;
-    let breaking = unmigrated(newer(&db.url, Migration { compatible: false, ..SECOND })).await;
-    assert_eq!(breaking.migrate(None).await.unwrap(), (0, 2));
+    let breaking = unmigrated(newer(&db.url, Migration { compatible: false, ..NEXT })).await;
+    assert_eq!(breaking.migrate(None).await.unwrap(), (0, NEW));
     assert_eq!(refusal(shop().start(&db.url).await), "migration-unknown");
-    assert_eq!(breaking.migrate(Some(1)).await.unwrap(), (2, 1));
+    assert_eq!(breaking.migrate(Some(OURS)).await.unwrap(), (NEW, OURS));
 
-    Bus::connect(newer(&db.url, SECOND)).await.unwrap().send_all(jobs(0..3)).await.unwrap();
+    Bus::connect(newer(&db.url, NEXT)).await.unwrap().send_all(jobs(0..3)).await.unwrap();
     let old = shop().start(&db.url).await.unwrap();
     db.assert_done(3).await;
-    assert_eq!(old.bus().store().migrate(None).await.unwrap(), (2, 2));
-    for to in [1, 3] {
+    assert_eq!(old.bus().store().migrate(None).await.unwrap(), (NEW, NEW));
+    for to in [OURS, NEW + 1] {
         assert_eq!(refusal(old.bus().store().migrate(Some(to)).await), "migration-unknown");
     }
 }
 
 async fn an_edited_migration_is_refused_unless_only_its_line_endings_differ(store: TestStore) {
-    let open = async |up| Bus::connect(newer(&store.url, Migration { up, ..SECOND })).await;
+    let open = async |up| Bus::connect(newer(&store.url, Migration { up, ..NEXT })).await;
     open("create table postroad.extra (\nn integer)").await.unwrap();
     open("create table postroad.extra (\r\nn integer)").await.unwrap();
     assert_eq!(refusal(open("create table postroad.extra (\nm integer)").await), "migration-edited");
@@ -94,36 +99,40 @@ async fn an_edited_migration_is_refused_unless_only_its_line_endings_differ(stor
 
 async fn a_failed_migration_leaves_the_store_as_it_was(store: TestStore) {
     store.open().await;
-    let broken = Migration { version: 3, up: "select * from missing", ..SECOND };
-    let error = Bus::connect(newer(&store.url, SECOND).with_migration(broken)).await.unwrap_err();
-    assert!(error.is(faults::MIGRATION_FAILED) && error.message().contains("at version 1"), "{error}");
-    assert_eq!(unmigrated(newer(&store.url, SECOND)).await.migrate(None).await.unwrap(), (1, 2));
+    let broken = Migration { version: NEW + 1, up: "select * from missing", ..NEXT };
+    let error = Bus::connect(newer(&store.url, NEXT).with_migration(broken)).await.unwrap_err();
+    assert!(
+        error.is(faults::MIGRATION_FAILED) && error.message().contains(&format!("at version {OURS}")),
+        "{error}"
+    );
+    assert_eq!(unmigrated(newer(&store.url, NEXT)).await.migrate(None).await.unwrap(), (OURS, NEW));
 }
 
 async fn migrating_down_and_up_again_gives_a_working_store(store: TestStore) {
     let db = Db::new(&store.url).await;
-    let migrator = unmigrated(newer(&db.url, SECOND)).await;
-    for (to, expected, versions) in [(None, (0, 2), "1,2"), (Some(0), (2, 0), ""), (Some(1), (0, 1), "1")] {
+    let migrator = unmigrated(newer(&db.url, NEXT)).await;
+    for (to, expected) in [(None, (0, NEW)), (Some(1), (NEW, 1)), (Some(0), (1, 0)), (Some(OURS), (0, OURS))]
+    {
         assert_eq!(migrator.migrate(to).await.unwrap(), expected);
-        assert_eq!(db.sql(VERSIONS).await, versions);
+        assert_eq!(db.sql(VERSIONS).await, up_to(expected.1));
     }
     db.bus().await.send_all(jobs(0..3)).await.unwrap();
-    assert_eq!(migrator.migrate(None).await.unwrap(), (1, 2));
-    assert_eq!(migrator.migrate(Some(1)).await.unwrap(), (2, 1));
+    assert_eq!(migrator.migrate(None).await.unwrap(), (OURS, NEW));
+    assert_eq!(migrator.migrate(Some(OURS)).await.unwrap(), (NEW, OURS));
     let _node = shop().start(&db.url).await.unwrap();
     db.assert_done(3).await;
 }
 
 async fn the_printed_script_migrates_the_store(store: TestStore) {
     let db = Db::new(&store.url).await;
-    for options in [StoreOptions::new(&db.url), newer(&db.url, SECOND)] {
+    for options in [StoreOptions::new(&db.url), newer(&db.url, NEXT)] {
         let script = unmigrated(options).await.migration_script().await.unwrap();
         match store.kind {
             postroad_testkit::Kind::Postgres => db.server().psql(&db.url, &script),
             _ => db.sql(&script).await,
         };
     }
-    let node = shop().start(newer(&db.url, SECOND).migrate(false)).await.unwrap();
+    let node = shop().start(newer(&db.url, NEXT).migrate(false)).await.unwrap();
     node.bus().send_all(jobs(0..3)).await.unwrap();
     db.assert_done(3).await;
 }
@@ -133,7 +142,7 @@ async fn the_applications_own_migrations_are_left_alone(store: TestStore) {
     db.sql("create table _sqlx_migrations (version bigint); insert into _sqlx_migrations values (7)").await;
     db.sql("create table migrations (version bigint); insert into migrations values (8)").await;
     let migrator = store.open().await;
-    assert_eq!(migrator.migrate(Some(0)).await.unwrap(), (1, 0));
+    assert_eq!(migrator.migrate(Some(0)).await.unwrap(), (OURS, 0));
     assert_eq!(db.sql("select * from _sqlx_migrations union all select * from migrations").await, "7,8");
 }
 
@@ -146,13 +155,13 @@ async fn a_migration_gives_way_to_a_long_reader_while_nodes_go_on() {
     let mut reader = db.postgres().begin().await.unwrap();
     reader.execute("select count(*) from postroad.messages").await.unwrap();
 
-    let (options, monitor) = (newer(&db.url, SECOND), Monitor::default());
+    let (options, monitor) = (newer(&db.url, NEXT), Monitor::default());
     let (migrated, ()) = tokio::join!(postroad_stores::open(&options, &monitor), async {
         db.until_session(true, "wait_event_type = 'Lock' and query ~ 'add column'").await;
         node.bus().send_all(jobs(24..27)).await.unwrap();
         eventually("it gives way", async || monitor.metrics().faults(faults::MIGRATION_WAITING) > 0).await;
         db.until_beats(2).await;
-        assert_eq!(db.sql(VERSIONS).await, "1");
+        assert_eq!(db.sql(VERSIONS).await, up_to(OURS));
         reader.commit().await.unwrap();
     });
     migrated.unwrap();

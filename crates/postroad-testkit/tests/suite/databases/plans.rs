@@ -1,6 +1,6 @@
 //! What work costs when the tables are in a bad way, by the server's own counts.
 
-use postroad::{Outgoing, faults};
+use postroad::{App, Lookup, Outgoing, Retention, Saga, Turn, faults};
 use postroad_core::store::{Filter, Outcome, Shelf};
 use postroad_testkit::conformance::*;
 use postroad_testkit::eventually;
@@ -171,6 +171,56 @@ async fn messages_that_cannot_run_cost_nothing_to_those_behind_them() {
     node.shutdown().await.unwrap();
     let (_, rows) = cost(&db, before).await;
     assert!(rows < BACKLOG / 4, "{rows} rows");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn other_instances_and_future_timers_cost_a_saga_nothing_whatever_the_statistics_say() {
+    let Some(db) = Db::shared().await else { return };
+    without_vacuum(&db).await.close().await;
+    for table in ["instances", "finished", "correlations", "pages", "parked"] {
+        db.sql(&format!("alter table postroad.{table} set (autovacuum_enabled = off)")).await;
+    }
+    db.sql("vacuum analyze").await;
+    let (id, later) = ("gen_random_uuid()", "now() + interval '1 day'");
+    let (many, rest) =
+        (format!("from generate_series(1, {BACKLOG})"), "'a/b', 'saga', null, 'running', '', ''");
+    db.sql(&format!(
+        "insert into postroad.instances select {id}, 0, now(), now(), {rest} {many};
+         insert into postroad.finished select {id}, 0, now(), now(), {later}, {rest} {many};
+         insert into postroad.correlations select {id}, id from postroad.finished;
+         insert into postroad.pages select id, 0, '' from postroad.finished;
+         insert into postroad.parked (timer, until, correlation) select 0, {later}, {id} {many};
+         insert into postroad.timers (lane, due, id, queue, type) select 1, {later}, {id}, 'r', 'm' {many};
+         select pg_stat_force_next_flush()"
+    ))
+    .await;
+    let before = cost(&db, (0, 0)).await;
+
+    let begin = |_: &mut (), Relay(n): Relay, turn: &mut Turn| {
+        turn.set_timer("patience", DAY, Job(n));
+        turn.call(Outgoing::new(&Job(n)).queue("nowhere").delay(DAY));
+        Ok(())
+    };
+    let end = |_: &mut (), _: Job, turn: &mut Turn| {
+        turn.fail("enough");
+        Ok(())
+    };
+    let saga = Saga::new("s").start(begin, |m, _| Lookup::from(m.0.to_string()));
+    let saga = saga.on(end, |m, _| Lookup::from(m.0.to_string())).retention(Retention::For(HOUR));
+    let node = App::new("sagas").saga(saga).start(&db.url).await.unwrap();
+    for n in 0..10 {
+        // The first is early, and is parked.
+        for message in [Outgoing::new(&Job(n)), Outgoing::new(&Relay(n))] {
+            node.bus().publish(message).await.unwrap();
+            node.until_idle().await.unwrap();
+        }
+    }
+    assert_eq!(seen(&node, faults::COMPENSATED), 10);
+    node.bus().store().shift_clock(HOUR.as_micros() as i64 * 2).await.unwrap();
+    assert_eq!(node.bus().store().sweep(99).await.unwrap(), 10);
+    node.shutdown().await.unwrap();
+    let (_, rows) = cost(&db, before).await;
+    assert!(rows < BACKLOG / 2, "{rows} rows");
 }
 
 fn sharing_a_slot_with(key: &str) -> String {

@@ -1,4 +1,5 @@
 //! Sagas, workflows and schedules, on every store.
 
+mod idleness;
 mod schedules;
 mod stories;

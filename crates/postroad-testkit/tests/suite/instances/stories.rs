@@ -84,9 +84,7 @@ async fn a_workflow_lives_for_thirty_days_and_compensates_in_reverse(store: Test
     let app: App = lab.app().handle(refuse).workflow(Workflow::new("trial", trial));
     let mut harness = Harness::start(app, &store.url).await.unwrap();
     harness.bus().send(Outgoing::new(&Placed(30)).to("trial", "ada")).await.unwrap();
-    let t = std::time::Instant::now();
     harness.advance(DAY * 29 + AGES).await.unwrap();
-    eprintln!("TOOK {:?} {:?}", store.kind, t.elapsed());
     assert_eq!(lab.order(), Vec::from_iter(1..=29));
 
     harness.advance(DAY).await.unwrap();
