@@ -20,6 +20,7 @@ pub use instances::{
     Call, CallError, Calling, Failed, Flow, Instance, Missed, NotFound, Overlap, Own, Receive, Reply,
     Retention, Saga, Schedule, ScheduleReport, Sleep, Snapshot, Stray, Turn, Winner, Workflow,
 };
+pub use instances::{InstanceReport, Moment, Pending};
 pub use messages::{Codec, Json, Message, Outgoing};
 pub use node::Node;
 pub use replies::PendingReply;

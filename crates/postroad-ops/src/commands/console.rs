@@ -120,16 +120,27 @@ pub(crate) struct Table {
 }
 
 impl Table {
+    /// Rows are kept until they can be aligned, so a longer list comes as several tables.
+    const ROWS: usize = 1_000;
+
     pub(crate) fn new(json: bool, header: &[&str]) -> Self {
+        Self { json, columns: Self::under(header.into()) }
+    }
+
+    fn under(header: comfy_table::Row) -> comfy_table::Table {
         let mut columns = comfy_table::Table::new();
         columns.load_preset(comfy_table::presets::NOTHING).set_header(header);
         columns.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-        Self { json, columns }
+        columns
     }
 
     pub(crate) fn row(&mut self, data: &impl Serialize, cells: &[&(dyn Display + Sync)]) -> Result {
         if self.json {
             return print_json(data);
+        }
+        if self.columns.row_count() == Self::ROWS {
+            print(self.columns.trim_fmt())?;
+            self.columns = Self::under(self.columns.header().cloned().unwrap_or_default());
         }
         self.columns.add_row(cells.iter().map(|cell| escaped(&cell.to_string())));
         Ok(())

@@ -7,7 +7,7 @@ use super::bulk::{Change, Consent};
 use super::console::{Console, Result, Table, print, print_json, say};
 use super::listing::{Body, Listed, Listing};
 use super::selection::{Selection, check_queue};
-use super::text::{escaped, shortened};
+use super::text::{labelled, shortened};
 
 #[derive(Debug, clap::Subcommand)]
 pub(super) enum Dlq {
@@ -146,7 +146,5 @@ fn described(m: Listed) -> String {
         let fault = format!(" [{} {}]", failed.fault, failed.fault_name.unwrap_or("unknown"));
         ("attempt", Some(format!("{} at {}: {}{fault}", failed.attempt, failed.at, failed.error)))
     }));
-    let lines =
-        fields.into_iter().filter_map(|(label, value)| Some(format!("{label:14}{}", escaped(&value?))));
-    Vec::from_iter(lines).join("\n")
+    labelled(fields)
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::console::Result;
-use super::text::time;
+use super::text::{json_line, time};
 
 const PAGE: usize = 500;
 
@@ -73,14 +73,7 @@ impl Body {
                 return Self::Hex(binary.as_bytes().iter().map(|byte| format!("{byte:02x}")).collect());
             }
         };
-        // In valid JSON a line break can only be white space, so it is checked before they are replaced.
-        if content_type == Meta::JSON
-            && serde_json::from_str::<&RawValue>(&text).is_ok()
-            && let Ok(json) = RawValue::from_string(text.replace(['\n', '\r'], " "))
-        {
-            return Self::Json(json);
-        }
-        Self::Text(text)
+        (content_type == Meta::JSON).then(|| json_line(&text)).flatten().map_or(Self::Text(text), Self::Json)
     }
 
     pub(super) fn text(&self) -> &str {

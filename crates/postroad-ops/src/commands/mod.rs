@@ -7,11 +7,13 @@ mod bulk;
 mod console;
 mod dlq;
 mod explain;
+mod instances;
 mod listing;
 mod migrate;
 mod peek;
 mod queues;
 mod removals;
+mod schedules;
 mod selection;
 mod send;
 mod status;
@@ -21,8 +23,8 @@ mod text;
 use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use postroad_core::Monitor;
-use postroad_core::store::Store;
+use postroad_core::store::InstanceKind;
+use postroad_engine::Bus;
 use postroad_stores::StoreOptions;
 
 use self::console::{Console, Result};
@@ -136,6 +138,15 @@ enum Operation {
     Subscriptions(subscriptions::Subscriptions),
     /// List the messages that were cancelled, expired or purged, newest first
     Removals(removals::Removals),
+    /// List, show, cancel or resume the instances of sagas
+    #[command(subcommand)]
+    Sagas(instances::Instances),
+    /// List, show, signal, cancel or resume the instances of workflows
+    #[command(subcommand)]
+    Workflows(instances::Workflows),
+    /// List, pause, resume, trigger or remove schedules
+    #[command(subcommand)]
+    Schedules(schedules::Schedules),
 }
 
 impl Command {
@@ -156,14 +167,14 @@ impl Command {
 
 impl Operation {
     async fn open_and_run(self, console: &Console) -> Result {
-        let options = console.lasting_store()?.migrate(false);
-        let store = postroad_stores::open(&options, &Monitor::default()).await?;
-        let result = self.run(console, &*store).await;
-        store.close().await;
+        let bus = Bus::connect(console.lasting_store()?.migrate(false)).await?;
+        let result = self.run(console, &bus).await;
+        bus.close().await;
         result
     }
 
-    async fn run(self, console: &Console, store: &dyn Store) -> Result {
+    async fn run(self, console: &Console, bus: &Bus) -> Result {
+        let store = &**bus.store();
         match self {
             Self::Status => status::run(console, store).await,
             Self::Peek(peek) => peek.run(console, store).await,
@@ -171,6 +182,9 @@ impl Operation {
             Self::Queues(queues) => queues.run(console, store).await,
             Self::Subscriptions(subscriptions) => subscriptions.run(console, store).await,
             Self::Removals(removals) => removals.run(console, store).await,
+            Self::Sagas(sagas) => sagas.run(InstanceKind::Saga, console, bus).await,
+            Self::Workflows(workflows) => workflows.run(console, bus).await,
+            Self::Schedules(schedules) => schedules.run(console, bus).await,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo};
 use postroad_core::Timestamp;
+use serde_json::value::RawValue;
 
 /// One line that cannot move a terminal's cursor, or turn the text around it.
 pub(super) fn escaped(text: &str) -> String {
@@ -16,6 +17,20 @@ pub(super) fn escaped(text: &str) -> String {
         }
     }
     safe
+}
+
+/// A line for each field that has a value.
+pub(super) fn labelled(fields: Vec<(&str, Option<String>)>) -> String {
+    let lines =
+        fields.into_iter().filter_map(|(label, value)| Some(format!("{label:14}{}", escaped(&value?))));
+    Vec::from_iter(lines).join("\n")
+}
+
+/// JSON as it was written, but on one line. `None` if it is not JSON.
+pub(super) fn json_line(text: &str) -> Option<Box<RawValue>> {
+    // In valid JSON a line break can only be white space, so it is checked before they are replaced.
+    serde_json::from_str::<&RawValue>(text).ok()?;
+    RawValue::from_string(text.replace(['\n', '\r'], " ")).ok()
 }
 
 /// As much as fits in a column.

@@ -19,7 +19,16 @@ on_stores!([Memory]: a_memory_store_is_refused);
 
 async fn a_command_that_only_reads_creates_no_store(store: TestStore) {
     let fault = if store.kind == Kind::Sqlite { "not-found" } else { "migrations-pending" };
-    for words in ["status", "peek", "dlq list", "subscriptions list", "removals", "queues pause q"] {
+    for words in [
+        "status",
+        "peek",
+        "dlq list",
+        "subscriptions list",
+        "removals",
+        "queues pause q",
+        "sagas list",
+        "schedules pause s",
+    ] {
         postroad(&store, words).await.ended(1, fault);
     }
     postroad(&store, "migrate --print").await.printed("create");

@@ -6,7 +6,9 @@ mod conventions;
 mod dead_letters;
 #[cfg(unix)]
 mod examples;
+mod instances;
 mod migrating;
 mod programs;
 mod queues;
+mod schedules;
 mod sending;
