@@ -1,6 +1,8 @@
 //! Runs an event log through two handlers: one that numbers each case's activities in order, and a batch
 //! handler that keeps totals. Its tables have no unique constraint to lean on, so any effect that was lost,
-//! doubled or reordered would show in them.
+//! doubled or reordered would show in them. A saga follows each case until it goes quiet.
+
+mod case;
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -135,7 +137,7 @@ async fn run(arguments: Arguments) -> Result {
     let stop = stop_signal()?;
     let beat = Duration::from_millis(arguments.heartbeat_ms.into());
     let app = App::new("cases").handle(record).subscribe("totals", total).concurrency("cases/totals", 1);
-    let node = app.heartbeat(beat, beat * 5).start(&arguments.store).await?;
+    let node = app.saga(case::saga()).heartbeat(beat, beat * 5).start(&arguments.store).await?;
     tokio::select! {
         _ = stop => {}
         idle = node.until_idle(), if arguments.until_idle => idle?,

@@ -10,11 +10,12 @@ use sqlx::sqlite::SqliteRow;
 use sqlx::{Connection, FromRow, PgPool, SqliteConnection, Transaction};
 use tokio::process::{Child, Command};
 
-use super::programs::{program, run, send, status};
+use super::programs::{postroad, program, run, send, status};
 
 on_stores!([Sqlite, Postgres]:
     every_event_takes_effect_once_and_in_order_through_kills,
     sigterm_ends_a_run_early_and_leaves_nothing_held,
+    checkout_completes_one_order_and_compensates_another,
 );
 on_stores!([Postgres]:
     every_event_takes_effect_once_and_in_order_through_kills_behind_a_pooler,
@@ -108,8 +109,20 @@ impl Log {
         assert_eq!(rows.iter().zip(&expected).find(|(row, expected)| row != expected), None);
         assert_eq!(rows.len(), expected.len());
         assert_eq!(BTreeMap::from_iter(self.query("select * from activity_totals").await.unwrap()), totals);
-        let status = status(store).await;
-        assert_eq!(["ready", "claimed", "scheduled", "dead"].map(|count| &status[count]), [0; 4], "{status}");
+
+        let sagas = postroad(store, "sagas list --type case --all --json").await.objects();
+        let mut counts = Vec::from_iter(sagas.iter().map(|saga| {
+            (saga["correlations"]["case"].as_str().unwrap(), saga["state"]["activities"].as_i64().unwrap())
+        }));
+        counts.sort();
+        assert_eq!(counts, Vec::from_iter(lengths));
+        // One timer a case: each of the others was superseded.
+        let (status, expected) = (status(store).await, [0, 0, counts.len(), 0]);
+        assert_eq!(
+            ["ready", "claimed", "scheduled", "dead"].map(|count| &status[count]),
+            expected,
+            "{status}"
+        );
     }
 }
 
@@ -231,6 +244,31 @@ async fn cases_takes_postroads_own_url_parameters_without_noise(mut store: TestS
     let ran = run(program("cases").args(["--store", &store.url, "--until-idle"]), b"").await;
     assert_eq!((ran.status, &*ran.err), (Some(0), ""));
     log.assert_exact(&store).await;
+}
+
+async fn checkout_completes_one_order_and_compensates_another(store: TestStore) {
+    let story = "\
+order-1: charged, and the webhook is out before the call returns
+order-1: stock reserved
+order-1: courier booked
+order-1: shipped to Oslo
+order-1 is completed
+order-2: charged, and the webhook is out before the call returns
+order-2: stock reserved
+order-2: courier booked
+order-2: courier cancelled
+order-2: stock released
+order-2: refunded
+order-2 is compensated: ";
+    let ran = run(program("checkout").arg(&store.url), b"").await;
+    ran.printed(story);
+    ran.printed("nobody delivers to Atlantis");
+    for (words, status) in
+        [("sagas show order=order-1", "completed"), ("workflows show order-2", "compensated")]
+    {
+        assert_eq!(postroad(&store, &format!("{words} --json")).await.object()["status"], status);
+    }
+    run(&mut program("checkout"), b"").await.printed(story);
 }
 
 #[tokio::test]
