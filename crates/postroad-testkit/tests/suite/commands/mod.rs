@@ -10,5 +10,6 @@ mod instances;
 mod migrating;
 mod programs;
 mod queues;
+mod races;
 mod schedules;
 mod sending;
