@@ -84,6 +84,7 @@ impl Schedules {
                 _ => {}
             },
         }
+        // The order needs no name, since it is addressed anew.
         ask(console, bus, &record, verb, &name, addressed(order(""), &record)).await
     }
 }
