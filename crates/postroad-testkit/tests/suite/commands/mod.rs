@@ -6,7 +6,10 @@ mod conventions;
 mod dead_letters;
 #[cfg(unix)]
 mod examples;
+mod instances;
 mod migrating;
 mod programs;
 mod queues;
+mod races;
+mod schedules;
 mod sending;
