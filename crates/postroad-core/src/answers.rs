@@ -35,6 +35,11 @@ impl Notice {
     /// The name of its type.
     pub const NAME: &str = "postroad.notice";
 
+    /// The id of the one that settles a call.
+    pub fn answer_id(call: MessageId) -> MessageId {
+        MessageId::derive(&["answer", &call.to_string()])
+    }
+
     /// The notice on its way to an instance, behind the other messages that are addressed to it alike.
     pub fn letter(&self, id: MessageId, definition: &str, to: Lookup, tenant: Option<&str>) -> Letter {
         Letter {
@@ -108,7 +113,7 @@ impl Asker {
             Ok(reply) => Notice::Replied { call, reply },
             Err(Unanswered { why, ran }) => Notice::Failed { call, why, ran },
         };
-        let id = MessageId::derive(&["answer", &call.to_string()]);
+        let id = Notice::answer_id(call);
         let mut letter = notice.letter(id, &instance.definition, instance.id.into(), tenant.as_deref());
         let meta = &mut letter.envelope.meta;
         (meta.conversation, meta.causation, meta.headers) = (conversation, Some(call), headers);

@@ -26,6 +26,9 @@ pub trait Inspection: Send + Sync {
 
     /// Removes and records up to `limit` entries, leaving claimed messages. A dead letter lets go of its key.
     /// Whoever waits for a message that was not yet dead is told.
+    ///
+    /// An instance would wait for ever for its timers and for the answers to its calls, so those are left too,
+    /// unless the filter names their type.
     async fn purge(&self, shelf: Shelf, filter: &Filter, limit: usize) -> Result<usize>;
 
     /// Puts up to `limit` dead letters back with fresh attempts and no expiry, oldest first: at the front

@@ -177,6 +177,8 @@ impl Transfer {
 ///
 /// If no node can be running it, it is removed and its instance is told. Otherwise it expires now, so that
 /// the node that holds it starts no further attempt, and tells the instance when it has settled.
+/// If it has ended and its answer is a dead letter, that is replayed: only the logic can have failed on it, and
+/// the logic no longer runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Withdrawal {
     pub id: MessageId,

@@ -126,18 +126,24 @@ impl Definition {
         name == Notice::NAME || self.input(name).is_some()
     }
 
-    /// An instance's state, of the version `version`, as this build's version of it.
-    pub(super) fn upgraded(&self, record: &Record, version: u32) -> Result<String, Error> {
+    /// Fails if an instance's state, of the version `version`, is a newer build's.
+    pub(super) fn knows(&self, record: &Record, version: u32) -> Result<(), Error> {
         let (id, known) = (record.id, self.version);
         if version > known {
             let message = format!("the state of {id} has version {version}, and this build knows {known}");
             return Err(faults::STATE_NEWER.error(message));
         }
-        (version..known).try_fold(record.state.clone(), |state, from| {
+        Ok(())
+    }
+
+    /// An instance's state, of the version `version`, as this build's version of it.
+    pub(super) fn upgraded(&self, record: &Record, version: u32) -> Result<String, Error> {
+        self.knows(record, version)?;
+        (version..self.version).try_fold(record.state.clone(), |state, from| {
             let upgrade = self.upgrades.get(&from).ok_or_else(|| "there is no upgrade from it".into());
             upgrade.and_then(|upgrade| upgrade(&state)).map_err(|error: BoxError| {
                 faults::STATE_UNREADABLE
-                    .error(format!("the state of {id} cannot leave version {from}: {error}"))
+                    .error(format!("the state of {} cannot leave version {from}: {error}", record.id))
             })
         })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use postroad_core::store::{Record, Status};
-use postroad_core::{InstanceId, Lookup, Notice, Result, after, faults};
+use postroad_core::{Fault, InstanceId, Lookup, Notice, Result, after, faults};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until};
 
@@ -46,7 +46,7 @@ impl Instance {
         let found = context.store.find(&[sought]).await?;
         let definition = context.wiring.definitions.get(&name).map(Arc::as_ref);
         let record = found.record(sought).filter(|record| record.definition == name);
-        record.map(|record| Snapshot::new(record, &Progress::of(record)?, definition)).transpose()
+        record.map(|record| Ok(Snapshot::new(record, &Progress::of(record)?, definition))).transpose()
     }
 
     /// Its state. In the app that defines it, an older version is upgraded first.
@@ -99,21 +99,24 @@ impl Instance {
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     record: Record,
+    /// Or why this build cannot have it, which does not hide the rest.
+    state: Result<String, (&'static Fault, String)>,
     result: Option<String>,
     error: Option<String>,
 }
 
 impl Snapshot {
-    pub(super) fn new(record: &Record, progress: &Progress, definition: Option<&Definition>) -> Result<Self> {
-        let state = definition.map(|definition| definition.upgraded(record, progress.version)).transpose()?;
-        let state = state.unwrap_or_else(|| record.state.clone());
+    pub(super) fn new(record: &Record, progress: &Progress, definition: Option<&Definition>) -> Self {
+        let state = definition.map(|definition| definition.upgraded(record, progress.version));
+        let state = state.unwrap_or_else(|| Ok(record.state.clone()));
         let error =
             Vec::from_iter([&progress.error, &progress.obstacle].into_iter().flatten().map(String::as_str));
-        Ok(Self {
-            record: Record { state, progress: String::new(), ..record.clone() },
+        Self {
+            state: state.map_err(|error| (error.fault(), error.message().into())),
+            record: Record { state: String::new(), progress: String::new(), ..record.clone() },
             result: progress.result.as_ref().map(|result| result.get().into()),
             error: (!error.is_empty()).then(|| error.join("; then ")),
-        })
+        }
     }
 
     pub fn id(&self) -> InstanceId {
@@ -143,7 +146,7 @@ impl Snapshot {
 
     /// A saga's state. That of a workflow is its input, until it calls [`Flow::set_state`](crate::Flow::set_state).
     pub fn state<S: DeserializeOwned>(&self) -> Result<S> {
-        self.read("state", &self.record.state)
+        self.read("state", self.state.as_ref().map_err(|(fault, why)| fault.error(why))?)
     }
 
     /// Its result, or `None` until it has ended. It is an error if it ended otherwise than completed.

@@ -125,7 +125,7 @@ impl Turn<'_> {
     }
 
     /// Ends the instance as completed when this transition returns. Its timers are cancelled; calls that have
-    /// not settled still run.
+    /// not settled still run, but cannot be replayed if they are dead-lettered, so send what needs no answer.
     pub fn complete(&mut self) {
         self.complete_with(&());
     }

@@ -218,8 +218,10 @@ impl Worker {
         for (receipt, delivery) in receipts.iter().zip(deliveries) {
             let mut outcome = route.policy.judge(failure, delivery.history(), now, entropy);
             if let Outcome::Dead { hold_key, .. } = &mut outcome {
-                // The one would keep its undo waiting, and the other the message that starts its instance.
-                *hold_key &= !is_final_call(delivery) && failure.fault != faults::INSTANCE_NOT_FOUND;
+                // These would hold up their undo, the start of their instance, or its cancellation and its replies.
+                *hold_key &= !is_final_call(delivery)
+                    && failure.fault != faults::INSTANCE_NOT_FOUND
+                    && delivery.meta.to.is_none();
                 if failure.fault != faults::CALL_ABANDONED {
                     // The step of an instance has no effects but its commit.
                     let why = format!("was dead-lettered: {}", failure.text());

@@ -27,6 +27,8 @@ pub struct Policy {
 }
 
 /// What becomes of a key when one of its messages is dead-lettered.
+///
+/// An instance's call, a message that is addressed to an instance, and one that found none never hold their keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnDeadLetter {

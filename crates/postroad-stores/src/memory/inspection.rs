@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Address, Lane, MessageId, Result, Timestamp};
+use postroad_core::{Address, Lane, MessageId, Meta, Notice, Result, Timestamp};
 
 use super::Memory;
 use super::tables::{Row, Tables};
@@ -14,6 +14,14 @@ fn passes(filter: &Filter, queue: &str, name: &str, id: MessageId, time: Timesta
         && filter.name.as_deref().is_none_or(|wanted| wanted == name)
         && filter.id.is_none_or(|wanted| wanted == id)
         && filter.since.is_none_or(|since| time >= since)
+}
+
+/// Whether it is an instance's timer, or a notice that is addressed by an instance's id.
+fn is_awaited(message: &Stored) -> bool {
+    Meta::decode(message.payload.as_ref().and_then(|payload| payload.meta.as_deref())).is_ok_and(|meta| {
+        meta.to.is_some_and(|to| to.value().is_none())
+            && (message.address.name == Notice::NAME || meta.timer.is_some())
+    })
 }
 
 impl Tables {
@@ -71,7 +79,7 @@ impl Tables {
         self.tell(&told);
     }
 
-    fn replay(&mut self, position: i64) {
+    pub fn replay(&mut self, position: i64) {
         let Some((mut row, held_seq)) = self.dead.remove(&position) else { return };
         self.forget_reply(row.message.id);
         row.message.payload.get_or_insert_default().history.attempts = 0;
@@ -189,6 +197,7 @@ impl Inspection for Memory {
     async fn purge(&self, shelf: Shelf, filter: &Filter, limit: usize) -> Result<usize> {
         self.call(|tables| {
             let rows = tables.shelf(shelf, filter).into_iter().filter(|row| !tables.is_claimed(row));
+            let rows = rows.filter(|row| filter.name.is_some() || !is_awaited(&row.message));
             let doomed: Vec<_> = rows.take(limit).map(|row| row.view(false)).collect();
             let count = doomed.len();
             doomed.into_iter().for_each(|message| tables.remove(shelf, message, "purged"));

@@ -5,7 +5,7 @@ use std::ops::Bound;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{CorrelationId, InstanceId, Result, Sought, Timestamp, faults};
+use postroad_core::{CorrelationId, InstanceId, Lane, Notice, Result, Sought, Timestamp, faults};
 
 use super::Memory;
 use super::messages::MemoryTransaction;
@@ -104,15 +104,17 @@ impl Tables {
     }
 
     pub fn write_changes(&mut self, changes: &Changes) {
+        let mut woken = Vec::new();
         for (id, transfer) in &changes.transfers {
             match transfer.to {
                 Some(owner) => {
                     self.instances.owners.insert(*id, owner);
-                    self.wake_parked(*id);
+                    woken.extend(self.instances.parked.remove(id).unwrap_or_default());
                 }
                 None => _ = self.instances.owners.remove(id),
             }
         }
+        self.wake_parked(woken);
         for (id, number, entries) in &changes.pages {
             let old = self.instances.pages.entry(*id).or_default().insert(*number, entries.clone());
             self.used = self.used + entries.len() - old.map_or(0, |old| old.len());
@@ -150,8 +152,9 @@ impl Tables {
         awaits.iter().for_each(|id| self.instances.parked.entry(*id).or_default().push(place));
     }
 
-    fn wake_parked(&mut self, id: CorrelationId) {
-        for place in self.instances.parked.remove(&id).unwrap_or_default() {
+    fn wake_parked(&mut self, mut places: Vec<(Timestamp, i64)>) {
+        places.sort_by_key(|(_, seq)| *seq);
+        for place in places {
             if let Some(mut row) = self.timers.remove(&place) {
                 row.message.due = self.now.min(row.message.due);
                 self.enqueue(row);
@@ -159,20 +162,34 @@ impl Tables {
         }
     }
 
-    pub fn withdraw(&mut self, call: &Withdrawal) {
+    pub fn withdraw(&mut self, calls: &[Withdrawal]) {
+        // First, since a removal can make its key due.
+        let rests = |key: &Lane| {
+            self.holds.get(key).is_some_and(|hold| hold.until.is_none_or(|until| until > self.now))
+        };
+        let resting: BTreeSet<_> = calls.iter().filter_map(|call| call.key_lane).filter(rests).collect();
+        calls.iter().for_each(|call| self.withdraw_one(call, &resting));
+    }
+
+    fn withdraw_one(&mut self, call: &Withdrawal, resting: &BTreeSet<Lane>) {
+        let answer = Notice::answer_id(call.id);
+        if let Some((&position, _)) = self.dead.iter().find(|(_, (row, _))| row.message.id == answer) {
+            return self.replay(position);
+        }
         if let Some(timer) = self.timers.values().find(|row| row.message.id == call.id) {
             return self.remove(Shelf::Timers, timer.view(false), "withdrawn");
         }
         let mut rows = call.key_lane.into_iter().chain([call.lane]).flat_map(|lane| self.lane(lane, 0));
         let Some(row) = rows.find(|row| row.message.id == call.id) else { return };
-        let (message, hold) = (row.view(false), self.holds.get(&row.message.lane));
-        let resting = hold.is_some_and(|hold| hold.until.is_none_or(|until| until > self.now));
-        let free = resting || call.key_lane.is_none() && row.owner.is_none();
+        let message = row.view(false);
+        let free = resting.contains(&message.lane) || call.key_lane.is_none() && row.owner.is_none();
         drop(rows);
+        if let Some(row) = self.messages.get_mut(&(message.lane, message.seq)) {
+            row.message.expires = Some(message.sent_at);
+            row.message.ran |= self.leases.get(&call.lane).is_some_and(|slot| message.seq <= slot.doubt);
+        }
         if free {
             self.remove(Shelf::Queued, message, "withdrawn");
-        } else if let Some(row) = self.messages.get_mut(&(message.lane, message.seq)) {
-            row.message.expires = Some(message.sent_at);
         }
     }
 

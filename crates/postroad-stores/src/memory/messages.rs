@@ -216,7 +216,7 @@ impl Tables {
         self.cancel(&cancels);
         steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.reply(reply));
         let sent = self.store(sending);
-        changes().flat_map(|changes| &changes.withdrawn).for_each(|call| self.withdraw(call));
+        changes().for_each(|changes| self.withdraw(&changes.withdrawn));
         Ok(sent)
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Address, Lane, Result, Timestamp};
+use postroad_core::{Address, Lane, Notice, Result, Timestamp};
 
 use super::{
     Access, CARRIED, MEMBERS, PICKED, Param, Session, SqlStore, bind, holds, params, picked, sends,
@@ -144,7 +144,13 @@ impl Inspection for SqlStore {
     }
 
     async fn purge(&self, shelf: Shelf, filter: &Filter, limit: usize) -> Result<usize> {
-        let (condition, mut params) = shelf_condition(shelf, filter);
+        let (mut condition, mut params) = shelf_condition(shelf, filter);
+        if filter.name.is_none() {
+            condition.push_str(&format!(
+                r#" and not (coalesce(meta, '') like '%"to":{{"instance":%' and (type = {} or meta like '%}},"timer":%'))"#,
+                bind(&mut params, Notice::NAME)
+            ));
+        }
         let (unclaimed, holding) = match shelf {
             Shelf::Queued => (format!("not {}", claimed()), "case when lane < 0 then lane end"),
             Shelf::Timers => ("true".into(), "case when false then lane end"),
@@ -183,25 +189,8 @@ impl Inspection for SqlStore {
             bind(&mut params, limit)
         );
         let mut session = self.driver.session(Access::Patient).await?;
-        let dead: Vec<(i64, Option<i64>, Option<Lane>)> = session.query(&sql, &params).await?;
-        let seqs: Vec<_> = dead.iter().map(|(seq, ..)| *seq).collect();
-        let keys: Vec<_> = dead.iter().filter_map(|(_, held_seq, key)| held_seq.and(*key)).collect();
-        let_go(&mut *session, &keys, dead.iter().filter_map(|(_, held_seq, _)| *held_seq).min()).await?;
-        for (columns, values, held) in
-            [("lane, seq", "key_lane, held_seq", "not null"), ("lane", "lane", "null")]
-        {
-            let sql = format!(
-                "insert into postroad.messages ({columns}, due, errors, ran, {CARRIED})
-                 select {values}, postroad.now(), errors, true, {CARRIED} from postroad.dead_letters
-                 where seq = any($1) and held_seq is {held} order by seq"
-            );
-            session.execute(&sql, params![seqs.clone()]).await?;
-        }
-        // A caller that asks again should wait for the new answer, not get the old failure.
-        let sql = "delete from postroad.replies where id in (select id from postroad.dead_letters where seq = any($1))";
-        session.execute(sql, params![seqs.clone()]).await?;
-        let count =
-            session.execute("delete from postroad.dead_letters where seq = any($1)", params![seqs]).await?;
+        let dead = session.query(&sql, &params).await?;
+        let count = put_back(&mut *session, dead).await?;
         session.finish(None).await?;
         Ok(count)
     }
@@ -236,6 +225,33 @@ impl Inspection for SqlStore {
             "update postroad.subscriptions set retired = true where name = $1 and type = coalesce($2, type)";
         Ok(self.execute(sql, params![subscription, name]).await? > 0)
     }
+}
+
+/// Replays locked dead letters, each given by its `seq`, `held_seq` and `key_lane`.
+pub(super) async fn put_back(
+    session: &mut (dyn Session + '_),
+    dead: Vec<(i64, Option<i64>, Option<Lane>)>,
+) -> Result<usize> {
+    if dead.is_empty() {
+        return Ok(0);
+    }
+    let seqs: Vec<_> = dead.iter().map(|(seq, ..)| *seq).collect();
+    let keys: Vec<_> = dead.iter().filter_map(|(_, held_seq, key)| held_seq.and(*key)).collect();
+    let_go(session, &keys, dead.iter().filter_map(|(_, held_seq, _)| *held_seq).min()).await?;
+    for (columns, values, held) in [("lane, seq", "key_lane, held_seq", "not null"), ("lane", "lane", "null")]
+    {
+        let sql = format!(
+            "insert into postroad.messages ({columns}, due, errors, ran, {CARRIED})
+                 select {values}, postroad.now(), errors, true, {CARRIED} from postroad.dead_letters
+                 where seq = any($1) and held_seq is {held} order by seq"
+        );
+        session.execute(&sql, params![seqs.clone()]).await?;
+    }
+    // A caller that asks again should wait for the new answer, not get the old failure.
+    let sql =
+        "delete from postroad.replies where id in (select id from postroad.dead_letters where seq = any($1))";
+    session.execute(sql, params![seqs.clone()]).await?;
+    session.execute("delete from postroad.dead_letters where seq = any($1)", params![seqs]).await
 }
 
 /// Makes due the keys that dead letters held, with room for messages from `floor` on.

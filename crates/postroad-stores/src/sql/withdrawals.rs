@@ -1,9 +1,9 @@
 //! Taking back calls that an instance no longer wants. See [`Withdrawal`].
 
 use postroad_core::store::Withdrawal;
-use postroad_core::{Lane, MessageId, Result};
+use postroad_core::{Lane, MessageId, Notice, Result};
 
-use super::{Session, holds, params, sends};
+use super::{Session, holds, inspection, params, sends};
 
 pub(super) async fn withdraw(session: &mut (dyn Session + '_), calls: &[Withdrawal]) -> Result<()> {
     if calls.is_empty() {
@@ -18,7 +18,10 @@ pub(super) async fn withdraw(session: &mut (dyn Session + '_), calls: &[Withdraw
         "select lane from postroad.holds where lane = any($1) and (until is null or until > postroad.now())
                order by lane for update";
     let resting: Vec<Lane> = session.query(sql, params![&keys[..]]).await?;
-    let sql = "update postroad.messages set expires = sent_at where lane = any($1) and id = any($2)
+    // A node that died may have begun on a keyed one, and only its slot's doubt says so.
+    let sql = "update postroad.messages set expires = sent_at, ran = ran or key_lane is not null
+                   and seq <= (select coalesce(max(l.doubt), 0) from postroad.leases l where l.id = any($1))
+               where lane = any($1) and id = any($2)
                returning id, lane, key_lane is null and owner is null";
     let queued: Vec<(MessageId, Lane, bool)> = session.query(sql, params![&lanes[..], &ids[..]]).await?;
     let free = queued.iter().filter(|(_, lane, unclaimed)| *unclaimed || resting.contains(lane));
@@ -37,5 +40,9 @@ pub(super) async fn withdraw(session: &mut (dyn Session + '_), calls: &[Withdraw
             sends::remove(session, "timers", "seq = any($1)", params![seqs], "withdrawn").await?;
         }
     }
-    Ok(())
+
+    let answers: Vec<MessageId> = ids.into_iter().map(Notice::answer_id).collect();
+    let sql = "select seq, held_seq, key_lane from postroad.dead_letters where id = any($1) order by seq for update";
+    let dead = session.query(sql, params![&answers[..]]).await?;
+    inspection::put_back(session, dead).await.map(drop)
 }

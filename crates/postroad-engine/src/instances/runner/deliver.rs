@@ -10,7 +10,7 @@ use crate::instances::instance::Opened;
 use crate::instances::progress::MadeCall;
 use crate::instances::turn::DEADLINE;
 use crate::instances::{Cache, CallError, Snapshot, Stray, Turn};
-use crate::{Delivery, Result};
+use crate::{Delivery, Failure, Result};
 
 /// The most that can wait for one instance's result by `request` or by a call.
 const ASKERS: usize = 1_000;
@@ -167,9 +167,11 @@ impl Batch<'_> {
         self.output.report(name, faults::LATE_MESSAGE.error(why));
         let handler = self.definition.on_late.get(input.name);
         if let Some(handler) = handler {
-            let snapshot =
-                |opened: &Opened| Snapshot::new(&opened.record, &opened.progress, Some(self.definition));
-            self.stray(handler, delivery, instance.map(snapshot).transpose().map_err(failed)?)?;
+            let snapshot = |Opened { record, progress, .. }: &Opened| {
+                self.definition.knows(record, progress.version).map_err(failed)?;
+                Ok::<_, Failure>(Snapshot::new(record, progress, Some(self.definition)))
+            };
+            self.stray(handler, delivery, instance.map(snapshot).transpose()?)?;
         }
         if !(input.starts && instance.is_some()) {
             self.refuse(delivery, "came too late for its instance");
