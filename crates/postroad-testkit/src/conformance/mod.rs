@@ -7,6 +7,7 @@ pub mod cluster;
 pub mod commits;
 pub mod holds;
 pub mod inspection;
+pub mod instances;
 pub mod reading;
 mod rig;
 pub mod sending;
@@ -97,6 +98,19 @@ macro_rules! conformance {
                 every_change_of_a_slots_owner_raises_its_epoch
                 the_slot_of_a_dead_node_comes_with_doubt_and_a_crash
                 a_listener_hears_announcements_or_says_that_it_cannot
+            }
+            instances {
+                an_instance_comes_back_the_same_by_its_id_and_its_correlations
+                a_correlation_moves_only_from_the_owner_that_the_step_saw
+                changes_behind_a_lost_claim_are_not_written
+                racing_steps_on_an_instance_lose_no_update
+                a_claim_wakes_parked_messages_once_and_in_order
+                a_message_that_is_parked_on_an_owned_correlation_goes_straight_back
+                a_finished_instance_is_found_until_its_time_and_then_swept
+                instances_are_filtered_and_paged_and_definitions_listed
+                a_superseded_timer_leaves_no_record_and_a_resent_dead_letter_does
+                a_withdrawn_call_is_removed_unless_a_node_may_be_running_it
+                a_withdrawn_call_that_a_dead_node_held_may_have_run
             }
             inspection {
                 depths_count_each_message_once

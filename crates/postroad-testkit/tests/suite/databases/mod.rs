@@ -5,6 +5,7 @@ mod connections;
 mod contract;
 mod from_sql;
 mod migrations;
+mod parking;
 mod plans;
 mod races;
 mod recovery;

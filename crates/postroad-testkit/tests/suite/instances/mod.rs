@@ -1,4 +1,13 @@
 //! Sagas, workflows and schedules, on every store.
 
+mod compensation;
+mod correlations;
+mod outside;
+mod parking;
+mod retention;
 mod schedules;
+mod scripted;
 mod stories;
+mod timers;
+mod versions;
+mod withdrawals;
