@@ -91,10 +91,8 @@ impl<'a> Turn<'a> {
         let stage = match self.output.effects.letters.last().filter(|letter| letter.envelope.id == id) {
             Some(postroad_core::Letter { envelope, to: Destination::Queue(queue), .. }) => Stage::Pending {
                 lanes: Lane::of(envelope, queue, None, &name),
-                to: envelope.meta.to.clone().map(|lookup| Addressee {
-                    definition: queue.clone(),
-                    lookup,
-                    tenant: envelope.tenant.clone(),
+                to: envelope.meta.to.clone().map(|lookup| {
+                    Box::new(Addressee { definition: queue.clone(), lookup, tenant: envelope.tenant.clone() })
                 }),
             },
             // It was refused, and so is the step.
@@ -119,7 +117,7 @@ impl<'a> Turn<'a> {
             Packet::of(letter).ok_or_else(|| faults::INVALID_MESSAGE.error(why))
         });
         match packet {
-            Ok(packet) => self.instance.progress.calls[index].undo = Some(packet),
+            Ok(packet) => self.instance.progress.calls[index].undo = Some(packet.into()),
             Err(error) => self.output.refuse(error),
         }
     }
@@ -171,7 +169,7 @@ impl<'a> Turn<'a> {
         for MadeCall { id, stage, .. } in &self.instance.progress.calls {
             let Stage::Pending { lanes: (lane, key_lane), to } = stage else { continue };
             self.output.changes().withdrawn.push(Withdrawal { id: *id, lane: *lane, key_lane: *key_lane });
-            if let Some(Addressee { definition, lookup, tenant }) = to {
+            if let Some(Addressee { definition, lookup, tenant }) = to.as_deref() {
                 let notice = Notice::Cancel { why: why.clone(), call: Some(*id) };
                 let id = self.context.entropy.message_id();
                 self.output.effects.letters.push(notice.letter(

@@ -74,7 +74,7 @@ pub(crate) struct MadeCall {
     #[serde(default, skip_serializing_if = "is_default")]
     pub heard: (bool, bool),
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub undo: Option<Packet>,
+    pub undo: Option<Box<Packet>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -83,7 +83,7 @@ pub(crate) enum Stage {
     /// With where it was sent, and the instance that it was addressed to.
     Pending {
         lanes: (Lane, Option<Lane>),
-        to: Option<Addressee>,
+        to: Option<Box<Addressee>>,
     },
     Settled,
     Undoing,
