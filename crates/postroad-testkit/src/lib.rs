@@ -25,6 +25,7 @@ mod manual {
         handlers "docs/handlers.md"
         messages "docs/messages.md"
         nodes "docs/nodes.md"
+        sagas "docs/sagas.md"
         testing "docs/testing.md"
     }
 }
