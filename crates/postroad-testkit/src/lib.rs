@@ -26,6 +26,7 @@ mod manual {
         messages "docs/messages.md"
         nodes "docs/nodes.md"
         schedules "docs/schedules.md"
+        sagas "docs/sagas.md"
         testing "docs/testing.md"
     }
 }
