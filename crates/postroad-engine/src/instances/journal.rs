@@ -43,7 +43,8 @@ pub(crate) enum Act {
     Undo(Content),
     Send(Content),
     Publish(Content),
-    Sleep,
+    /// Until this time.
+    Sleep(Timestamp),
     /// Takes the first message of this type that has been received.
     Take(String),
     Record(Box<RawValue>),
@@ -60,6 +61,8 @@ pub(crate) struct Journal {
     pages: u32,
     pub entries: usize,
     pub bytes: usize,
+    /// How many messages have come that no `Take` has taken.
+    pub unread: usize,
     tail: Vec<Box<RawValue>>,
 }
 
@@ -69,6 +72,11 @@ fn page_number(kind: InstanceKind, page: u32) -> u32 {
 
 impl Journal {
     pub fn push(&mut self, entry: &Entry) {
+        match entry {
+            Entry::Event(_, Event::Received(_)) => self.unread += 1,
+            Entry::Act(Act::Take(_)) => self.unread = self.unread.saturating_sub(1),
+            _ => {}
+        }
         if let Ok(entry) = serde_json::value::to_raw_value(entry) {
             (self.entries, self.bytes) = (self.entries + 1, self.bytes + entry.get().len());
             self.tail.push(entry);

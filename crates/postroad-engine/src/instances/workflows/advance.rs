@@ -3,6 +3,8 @@
 //! An event stays in the inbox until the code has taken it in without a fault. So a parked instance loses
 //! nothing, and its journal never holds an act that was not carried out.
 
+use std::collections::BTreeMap;
+
 use postroad_core::store::Status;
 use postroad_core::{Counter, Notice, faults, limits};
 
@@ -11,7 +13,7 @@ use super::{Cache, Code, Returned, Run};
 use crate::instances::Turn;
 use crate::instances::content::{Body, Content};
 use crate::instances::journal::{Act, Entry, Event, Journal};
-use crate::instances::progress::{MadeCall, Stage};
+use crate::instances::progress::MadeCall;
 use crate::instances::runner::{Happening, failed};
 use crate::{Outgoing, Result};
 
@@ -62,9 +64,8 @@ impl Code {
             return Ok(Ok(run));
         }
         let (record, journal) = (&instance.record, &instance.progress.journal);
-        let receivable = turn.definition.inputs.iter().filter(|input| !input.starts);
-        let receivable = receivable.map(|input| input.names().collect()).collect();
-        let mut run = Run::new(record.id, record.tenant.clone(), receivable, turn.context.entropy.clone());
+        let mut run =
+            Run::new(record.id, record.tenant.clone(), &turn.definition.inputs, turn.context.entropy.clone());
         let entries = journal.read(record, &*turn.context.store).await.map_err(failed)?;
         if !entries.is_empty() {
             turn.output.count(Counter::WorkflowsReplayed);
@@ -73,9 +74,10 @@ impl Code {
     }
 
     fn drain(&self, turn: &mut Turn<'_>, mut run: Run) -> Result<(), Stop> {
-        while let Some((at, event)) = turn.instance.progress.inbox.front().cloned() {
-            let entry = Entry::Event(at, event.clone());
-            let orders = run.advance(self, at, event)?;
+        while let Some((_, event)) = turn.instance.progress.inbox.front().cloned() {
+            // Not the time that it came, or a wait that begins after a long parking would be over at once.
+            let entry = Entry::Event(turn.now, event.clone());
+            let orders = run.advance(self, turn.now, event)?;
             let progress = &mut turn.instance.progress;
             let ends = orders.iter().any(|order| matches!(order, Order::Return(_) | Order::StartOver(_)));
             let Journal { entries, bytes, .. } = progress.journal;
@@ -98,6 +100,46 @@ impl Code {
         }
         turn.instance.progress.expects = run.expects();
         turn.instance.run = Some(run);
+        Ok(())
+    }
+}
+
+impl Turn<'_> {
+    /// Sends a workflow that is ending the messages that its code never took. They then come as late ones.
+    pub(in crate::instances) async fn return_unread(&mut self) -> Result {
+        let (record, progress) = (&self.instance.record, &self.instance.progress);
+        if self.ending.is_none() || !self.instance.is_running() {
+            return Ok(());
+        }
+        let mut entries = Vec::new();
+        if progress.journal.unread > 0 {
+            match progress.journal.read(record, &*self.context.store).await {
+                Ok(read) => entries = read,
+                // Cancelling is the way out of that.
+                Err(error) if error.is(faults::STATE_UNREADABLE) => {}
+                Err(error) => return Err(failed(error)),
+            }
+        }
+        entries.extend(progress.inbox.iter().map(|(at, event)| Entry::Event(*at, event.clone())));
+
+        let (definition, mut taken) = (self.definition, BTreeMap::<_, usize>::new());
+        let present_name = |name: &str| definition.input(name).map(|input| input.name);
+        for entry in &entries {
+            if let Entry::Act(Act::Take(name)) = entry {
+                *taken.entry(present_name(name)).or_default() += 1;
+            }
+        }
+        for entry in &entries {
+            let Entry::Event(_, Event::Received(content)) = entry else { continue };
+            let name = present_name(&content.name);
+            if let Some(count @ 1..) = taken.get_mut(&name) {
+                *count -= 1;
+            // A step that was refused for sending too much would keep the instance from ending.
+            } else if name.is_some() && self.output.effects.letters.len() < limits::STEP_SENDS / 2 {
+                let (content_type, body) = content.bytes();
+                self.tell_self(Outgoing::raw(&content.name, content_type, body), None);
+            }
+        }
         Ok(())
     }
 }
@@ -137,14 +179,9 @@ fn carry_out(turn: &mut Turn<'_>, order: Order, run: &Run) -> bool {
             act
         }
         Order::Undo(act, number, message) => {
-            let calls = &mut turn.instance.progress.calls;
-            let index = calls.partition_point(|call| call.number < number);
-            // A call that settled with no undo was forgotten.
-            if calls.get(index).is_none_or(|call| call.number != number) {
-                let (id, name, heard) = (turn.context.entropy.message_id(), String::new(), (false, false));
-                calls.insert(index, MadeCall { id, name, stage: Stage::Settled, number, heard, undo: None });
+            if let Some(index) = turn.instance.progress.calls.iter().rposition(|call| call.number == number) {
+                turn.set_undo(index, message);
             }
-            turn.set_undo(index, message);
             act
         }
         Order::Post(act, message) => {
@@ -153,7 +190,7 @@ fn carry_out(turn: &mut Turn<'_>, order: Order, run: &Run) -> bool {
         }
         Order::Sleep(number, due) => {
             turn.schedule_notice(&format!("{SLEEP}{number}"), due);
-            Act::Sleep
+            Act::Sleep(due)
         }
         Order::Act(act) => {
             match &act {

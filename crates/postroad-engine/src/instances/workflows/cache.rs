@@ -66,7 +66,7 @@ mod tests {
         let (cache, entropy) = (Cache::default(), Entropy::seeded(1));
         let ids = [(); 3].map(|()| InstanceId(entropy.message_id()));
         for id in ids {
-            cache.put(id, 7, CAPACITY / 3, Run::new(id, None, Vec::new(), entropy.clone()));
+            cache.put(id, 7, CAPACITY / 3, Run::new(id, None, &[], entropy.clone()));
         }
         let taken =
             [(ids[0], 7), (ids[1], 8), (ids[2], 7)].map(|(id, stamp)| cache.take(id, Some(stamp)).is_some());

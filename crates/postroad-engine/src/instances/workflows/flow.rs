@@ -62,15 +62,15 @@ impl Flow {
     #[track_caller]
     pub fn record<T: Serialize + DeserializeOwned>(&self, value: T) -> T {
         let (place, json) = (Location::caller(), kept_json("a recorded value", &value));
-        let act = match json {
-            Ok(json) => Act::Record(json),
+        let json = match json {
+            Ok(json) => json,
             Err(error) => return self.diverge(place, error.message(), value),
         };
-        let Some(Act::Record(json)) = lock(&self.shared).act(place, act, &[], Order::Act) else {
-            return value;
-        };
+        let recorded = lock(&self.shared).act(place, Act::Record(json.clone()), &[], Order::Act);
+        // The first run too gets what reads back, which need not be all of `value`.
+        let json = if let Some(Act::Record(recorded)) = recorded { recorded } else { json };
         serde_json::from_str(json.get()).unwrap_or_else(|error| {
-            self.diverge(place, format!("the recorded value has another type: {error}"), value)
+            self.diverge(place, format!("the recorded value cannot be read: {error}"), value)
         })
     }
 
@@ -194,7 +194,16 @@ impl Flow {
                 Ok(_) if lock(&flow.shared).expected.is_some() => {
                     flow.diverge(place, "the code starts over, where the journal goes on", ())
                 }
-                Ok(input) => lock(&flow.shared).order(Order::StartOver(input)),
+                Ok(input) => {
+                    let shared = &mut *lock(&flow.shared);
+                    if shared.input != M::NAME {
+                        let why =
+                            format!("it starts over with {:?}, and its input is {:?}", M::NAME, shared.input);
+                        shared.diverge(place, why);
+                    }
+                    shared.starting_over = true;
+                    shared.order(Order::StartOver(input));
+                }
                 Err(why) => flow.diverge(place, why, ()),
             }
             std::future::poll_fn(|_| std::task::Poll::Pending).await
@@ -203,7 +212,7 @@ impl Flow {
 
     pub(super) fn sleep_at(&self, place: Place, due: Timestamp) -> Sleep {
         let number = self.number();
-        lock(&self.shared).act(place, Act::Sleep, &[], |_| Order::Sleep(number, due));
+        lock(&self.shared).act(place, Act::Sleep(due), &[], |_| Order::Sleep(number, due));
         Sleep::new(Wait::new(self, Want::End(number), place), number)
     }
 

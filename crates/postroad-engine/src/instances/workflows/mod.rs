@@ -3,6 +3,7 @@
 mod advance;
 mod cache;
 mod flow;
+mod isolation;
 mod run;
 mod waits;
 

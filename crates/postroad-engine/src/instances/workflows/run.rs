@@ -16,9 +16,11 @@ use futures_util::future::BoxFuture;
 use postroad_core::{Entropy, InstanceId, Timestamp, limits, lock};
 use serde_json::value::RawValue;
 
+use super::isolation::{is_refusal, isolated};
 use super::{Code, Flow, Returned};
 use crate::Outgoing;
 use crate::instances::content::Content;
+use crate::instances::definition::Input;
 use crate::instances::journal::{Act, Entry, Event};
 
 /// How often in a row the code may wake itself with nothing else happening.
@@ -76,6 +78,8 @@ pub(super) enum Want {
 pub(super) struct Shared {
     pub now: Timestamp,
     pub entropy: Entropy,
+    /// The name of the type that starts the workflow.
+    pub input: &'static str,
     /// The names of each type that the workflow can receive, the present one first.
     pub receivable: Vec<Vec<&'static str>>,
     /// In a replay, the acts that the journal has after the present event.
@@ -86,7 +90,7 @@ pub(super) struct Shared {
     /// The events that no wait has taken yet, with their places among all events.
     ends: BTreeMap<u32, (usize, Event)>,
     messages: BTreeMap<&'static str, VecDeque<(usize, Event)>>,
-    events: usize,
+    pub events: usize,
     waits: BTreeMap<Want, Waker>,
     /// The waits that could end, and have been polled since the last one did.
     ready: BTreeSet<(usize, Want)>,
@@ -94,13 +98,24 @@ pub(super) struct Shared {
     orders: Vec<Order>,
     stop: Option<Stop>,
     polling: bool,
+    /// No wait may end any more, since what the code then did would be lost.
+    pub starting_over: bool,
     /// Where the code last used its flow.
     place: Option<Place>,
 }
 
 impl Shared {
     pub fn diverge(&mut self, place: Place, why: impl std::fmt::Display) {
-        self.stop.get_or_insert_with(|| Stop::Diverged(format!("at {place}, {why}")));
+        self.halt(format!("at {place}, {why}"));
+    }
+
+    /// Whatever goes wrong where the journal has a marker is for the build that wrote that to get past.
+    fn halt(&mut self, why: String) {
+        let stop = match self.expected.as_ref().and_then(VecDeque::front) {
+            Some(Act::Changed(marker)) => Stop::Newer(format!("it has the marker {marker:?}, and {why}")),
+            _ => Stop::Diverged(why),
+        };
+        self.stop.get_or_insert(stop);
     }
 
     /// Does something that leaves no mark in the journal, unless this is a replay.
@@ -126,18 +141,18 @@ impl Shared {
             self.order(order(act));
             return None;
         };
-        let recorded = expected.pop_front();
-        if !recorded.as_ref().is_some_and(|recorded| is_same(recorded, &act, formerly)) {
-            self.mismatch(&format!("at {place}, the code {}", describe(&act)), recorded.as_ref());
-        }
-        recorded
+        let hint = match expected.iter().position(|recorded| is_same(recorded, &act, formerly)) {
+            Some(0) => return expected.pop_front(),
+            Some(_) => " first: if a `select!` begins both, make it `biased`",
+            None => "",
+        };
+        self.mismatch(&format!("at {place}, the code {}", describe(&act)), hint);
+        None
     }
 
-    fn mismatch(&mut self, code: &str, recorded: Option<&Act>) {
-        let journal = recorded.map_or("waits".into(), describe);
-        let why = format!("{code}, where after event {} the journal {journal}", self.events);
-        let newer = matches!(recorded, Some(Act::Changed(_)));
-        self.stop.get_or_insert(if newer { Stop::Newer(why) } else { Stop::Diverged(why) });
+    fn mismatch(&mut self, code: &str, hint: &str) {
+        let journal = self.expected.as_ref().and_then(VecDeque::front).map_or("waits".into(), describe);
+        self.halt(format!("{code}, where after event {} the journal {journal}{hint}", self.events));
     }
 
     /// Gives a wait its event if it is the one whose turn it is, and otherwise notes that it waits.
@@ -181,7 +196,8 @@ impl Shared {
             Event::Started(_) => return Vec::new(),
             Event::Received(content) => {
                 let names = self.receivable.iter().find(|names| names.contains(&content.name.as_str()));
-                let Some(&name) = names.and_then(|names| names.first()) else { return Vec::new() };
+                // One of a type that this build lacks is kept too, in case the code starts over.
+                let name = names.and_then(|names| names.first()).map_or("", |name| name);
                 self.messages.entry(name).or_default().push_back((self.events, event));
                 Want::Message(name, 0)..=Want::Message(name, u32::MAX)
             }
@@ -202,20 +218,21 @@ impl Shared {
         ready.iter().filter(|_| self.released.is_some()).map(|want| self.waits[want].clone()).collect()
     }
 
-    fn not_durable(&self) -> Stop {
-        let after = self.place.map_or("its start".into(), Location::to_string);
-        Stop::Diverged(format!("after {after}, it awaits something that is not durable: move that to a call"))
+    fn last_place(&self) -> String {
+        self.place.map_or("its start".into(), Location::to_string)
+    }
+
+    fn not_durable(&self) -> String {
+        format!("after {}, it uses something that is not durable: move that to a call", self.last_place())
     }
 }
 
 impl Run {
-    pub fn new(
-        id: InstanceId,
-        tenant: Option<String>,
-        receivable: Vec<Vec<&'static str>>,
-        entropy: Entropy,
-    ) -> Self {
-        let shared = Arc::new(Mutex::new(Shared { receivable, entropy, ..Shared::default() }));
+    pub fn new(id: InstanceId, tenant: Option<String>, inputs: &[Input], entropy: Entropy) -> Self {
+        let input = inputs.iter().find(|input| input.starts).map_or("", |input| input.name);
+        let receivable =
+            inputs.iter().filter(|input| !input.starts).map(|input| input.names().collect()).collect();
+        let shared = Arc::new(Mutex::new(Shared { input, receivable, entropy, ..Shared::default() }));
         Self { flow: Flow { shared, id, tenant: tenant.map(Into::into) }, code: None, woken: Arc::default() }
     }
 
@@ -240,52 +257,50 @@ impl Run {
             let shared = &mut *lock(&self.flow.shared);
             // Between steps only the outside world can have woken it.
             if self.woken.0.load(SeqCst) {
-                return Err(shared.stop.take().unwrap_or(shared.not_durable()));
+                return Err(shared.stop.take().unwrap_or(Stop::Diverged(shared.not_durable())));
             }
             (shared.now, shared.events, shared.polling) = (shared.now.max(at), shared.events + 1, true);
             shared.admit(event)
         };
-        let returned = catch_unwind(AssertUnwindSafe(|| {
-            if let Some(input) = input {
-                self.code = Some((code.0)(&input, self.flow.clone()).map_err(Stop::Diverged)?);
-            }
-            self.settle(wakers)
-        }));
+        let (returned, spawned) = isolated(|| {
+            catch_unwind(AssertUnwindSafe(|| {
+                if let Some(input) = input {
+                    self.code = Some((code.0)(&input, self.flow.clone())?);
+                }
+                self.settle(wakers)
+            }))
+        });
 
         let shared = &mut *lock(&self.flow.shared);
-        let (expected, mut orders) = (shared.expected.take(), std::mem::take(&mut shared.orders));
-        let after = shared.place.map_or("its start".into(), Location::to_string);
-        shared.polling = false;
-        if let Some(stop) = shared.stop.take() {
-            return Err(stop);
-        }
         let returned = returned.unwrap_or_else(|panic| {
-            Err(Stop::Diverged(format!("after {after}, it panicked: {}", crate::steps::panic_text(&*panic))))
-        })?;
-        match (expected.map(|mut acts| acts.pop_front()), returned) {
-            (Some(recorded), Some(_)) => {
-                shared.mismatch(&format!("after {after}, the code ends"), recorded.as_ref())
+            Err(match crate::steps::panic_text(&*panic) {
+                text if is_refusal(text) => shared.not_durable(),
+                text => format!("after {}, it panicked: {text}", shared.last_place()),
+            })
+        });
+        // In a replay, whether the journal has acts that the code has not done.
+        match (shared.expected.as_ref().map(|acts| !acts.is_empty()), returned) {
+            _ if spawned => shared.halt(shared.not_durable()),
+            (_, Err(why)) => shared.halt(why),
+            (Some(_), Ok(Some(_))) => {
+                shared.mismatch(&format!("after {}, the code ends", shared.last_place()), "")
             }
-            (Some(Some(recorded)), None) => {
-                shared.mismatch(&format!("at {after}, the code waits"), Some(&recorded))
+            (Some(true), Ok(None)) => {
+                shared.mismatch(&format!("at {}, the code waits", shared.last_place()), "")
             }
-            (None, Some(Returned::Badly(why))) => return Err(Stop::Diverged(format!("at its end, {why}"))),
-            (None, Some(returned)) => orders.push(Order::Return(returned)),
-            (_, None)
-                if shared.waits.is_empty()
-                    && !orders.iter().any(|order| matches!(order, Order::StartOver(_))) =>
-            {
-                return Err(shared.not_durable());
-            }
-            (_, None) => {}
+            (None, Ok(Some(Returned::Badly(why)))) => shared.halt(format!("at its end, {why}")),
+            (None, Ok(Some(returned))) => shared.orders.push(Order::Return(returned)),
+            _ if shared.waits.is_empty() && !shared.starting_over => shared.halt(shared.not_durable()),
+            _ => {}
         }
-        shared.stop.take().map_or(Ok(orders), Err)
+        (shared.expected, shared.polling) = (None, false);
+        shared.stop.take().map_or(Ok(std::mem::take(&mut shared.orders)), Err)
     }
 
     /// Polls the code until it returns or can do nothing more.
-    fn settle(&mut self, mut wakers: Vec<Waker>) -> Result<Option<Returned>, Stop> {
+    fn settle(&mut self, mut wakers: Vec<Waker>) -> Result<Option<Returned>, String> {
         let Some(code) = &mut self.code else {
-            return Err(Stop::Diverged("its journal has no start".into()));
+            return Err("its journal has no start".into());
         };
         let (waker, mut idle_polls) = (Waker::from(self.woken.clone()), 0);
         loop {
@@ -297,7 +312,7 @@ impl Run {
                 return Ok(Some(returned));
             }
             let shared = &mut *lock(&self.flow.shared);
-            if shared.stop.is_some() {
+            if shared.stop.is_some() || shared.starting_over {
                 return Ok(None);
             } else if !self.woken.0.load(SeqCst) {
                 (wakers, idle_polls) = (shared.release(), 0);
@@ -346,7 +361,8 @@ fn is_same(recorded: &Act, act: &Act, formerly: &[&str]) -> bool {
         (Act::Correlate(old), Act::Correlate(new)) | (Act::Uncorrelate(old), Act::Uncorrelate(new)) => {
             old == new
         }
-        (Act::Sleep, Act::Sleep) | (Act::Record(_), Act::Record(_)) | (Act::NoReturn, Act::NoReturn) => true,
+        (Act::Sleep(old), Act::Sleep(new)) => old == new,
+        (Act::Record(_), Act::Record(_)) | (Act::NoReturn, Act::NoReturn) => true,
         _ => false,
     }
 }
@@ -362,7 +378,10 @@ fn describe(act: &Act) -> String {
         Act::Undo(content) => message("sets the undo", content),
         Act::Send(content) => message("sends", content),
         Act::Publish(content) => message("publishes", content),
-        Act::Sleep => "sleeps".into(),
+        Act::Sleep(due) => {
+            let due = jiff::Timestamp::from_microsecond(due.micros()).unwrap_or(jiff::Timestamp::MAX);
+            format!("sleeps until {due}")
+        }
         Act::Take(name) => format!("receives {name:?}"),
         Act::Record(_) => "records a value".into(),
         Act::Changed(name) => format!("passes the marker {name:?}"),

@@ -49,18 +49,27 @@ impl Drop for Wait {
 pub struct Call<R = ()> {
     wait: Wait,
     number: u32,
+    /// After how many events it was made.
+    made: usize,
     reply: PhantomData<fn() -> R>,
 }
 
 impl<R> Call<R> {
     pub(super) fn new(wait: Wait, number: u32) -> Self {
-        Self { wait, number, reply: PhantomData }
+        let made = lock(&wait.flow.shared).events;
+        Self { wait, number, made, reply: PhantomData }
     }
 
     /// The call to make if the workflow fails or is cancelled, unless this one never ran. It must do no harm
     /// where there is nothing to undo, since a call that failed may or may not have had its effect.
+    ///
+    /// It is stored with the call, so give it before the code next waits.
     #[track_caller]
     pub fn undo(self, message: impl Into<Outgoing>) -> Self {
+        if self.made != lock(&self.wait.flow.shared).events {
+            let why = "an undo is given after its call has begun: give it where the call is made";
+            self.wait.flow.diverge(Location::caller(), why, ());
+        }
         let order = |act, message| Order::Undo(act, self.number, message);
         self.wait.flow.post(Location::caller(), message.into(), Act::Undo, order);
         self
@@ -68,7 +77,7 @@ impl<R> Call<R> {
 
     /// Makes it give what its handler returned.
     pub fn reply<T: DeserializeOwned>(self) -> Call<T> {
-        Call::new(self.wait, self.number)
+        Call { wait: self.wait, number: self.number, made: self.made, reply: PhantomData }
     }
 }
 
