@@ -148,6 +148,7 @@ impl Batch<'_> {
         if let Some(happening) = happening {
             turn.apply(happening, self.cache).await?;
         }
+        turn.return_unread().await?;
         turn.close();
         let claims = turn.claims;
         if let Some(asker) = delivery.asker().filter(|_| !starts) {
