@@ -8,6 +8,7 @@ use postroad_core::lock;
 use postroad_core::store::Removal;
 use tokio::time::Instant;
 
+use super::outcomes::Deed;
 use super::workload::Work;
 
 /// The places where each piece of work must leave exactly one effect.
@@ -34,6 +35,8 @@ struct Pages {
     effects: BTreeMap<(Book, u64), usize>,
     keys: BTreeMap<(Book, String), Vec<u64>>,
     overlaps: Vec<String>,
+    tried: BTreeSet<Deed>,
+    deeds: Vec<Deed>,
     trace: Vec<String>,
 }
 
@@ -69,6 +72,20 @@ impl Ledger {
             pages.keys.entry((book, key.clone())).or_default().push(number);
         }
         pages.trace.push(format!("{:?} {book:?} {number}", self.started.elapsed()));
+    }
+
+    pub fn is_first_try(&self, deed: Deed) -> bool {
+        lock(&self.pages).tried.insert(deed)
+    }
+
+    pub fn did(&self, deed: Deed) {
+        let mut pages = lock(&self.pages);
+        pages.deeds.push(deed);
+        pages.trace.push(format!("{:?} {deed:?}", self.started.elapsed()));
+    }
+
+    pub fn deeds(&self) -> Vec<Deed> {
+        lock(&self.pages).deeds.clone()
     }
 
     pub fn trace(&self) -> Vec<String> {

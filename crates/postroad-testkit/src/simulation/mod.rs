@@ -1,16 +1,19 @@
 //! Three real nodes on the memory store, in one thread and on virtual time, replayed exactly from a seed.
 //!
 //! While a workload is sent, nodes crash, restart, pause and lose calls or their answers. Then the faults
-//! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3.
+//! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3,
+//! as is how each saga and workflow ended, and what a schedule sent.
 
+mod instances;
 mod ledger;
 mod link;
+mod outcomes;
 mod workload;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad::Node;
+use postroad::{App, Node};
 use postroad_core::store::{Filter, Inspection, Shelf};
 use postroad_core::{Entropy, Timestamp};
 use postroad_stores::memory::Memory;
@@ -52,10 +55,19 @@ impl World {
     /// An old build lacks one of the handlers.
     async fn start(&self, old_build: bool) -> (Node, Arc<Link>) {
         let link = Arc::new(Link::new(&self.entropy));
-        let app = workload::app(&self.ledger, &link, old_build);
+        let app = instances::define(workload::app(&self.ledger, &link, old_build), &self.ledger, &link);
         let node = app.start_on(Arc::new(self.store.through(link.clone())), self.entropy.clone()).await;
         link.set_lossy(true);
         (node.expect("a node starts on a sound link"), link)
+    }
+
+    /// A process that only sends, over a link that stays lossy.
+    async fn sender(&self) -> Node {
+        let link = Arc::new(Link::new(&self.entropy));
+        let store = Arc::new(self.store.through(link.clone()));
+        let node = App::new("sender").start_on(store, self.entropy.clone()).await.expect("the sender starts");
+        link.set_lossy(true);
+        node
     }
 }
 
@@ -66,7 +78,9 @@ async fn simulate(seed: u64) -> Report {
     for index in 0..NODES {
         nodes.push(world.start(index == 0).await);
     }
-    let senders: Vec<_> = (0..2).map(|sender| tokio::spawn(workload::send(world.clone(), sender))).collect();
+    let mut senders: Vec<_> =
+        (0..2).map(|sender| tokio::spawn(workload::send(world.clone(), sender))).collect();
+    senders.push(tokio::spawn(instances::send(world.clone())));
 
     let (mut crashes, mut pauses) = (0, 0);
     for _ in 0..DISTURBANCES {
@@ -97,8 +111,12 @@ async fn simulate(seed: u64) -> Report {
         for sender in senders {
             sender.await.expect("a sender ends");
         }
+        instances::end_schedule(&world).await;
         loop {
             sleep(Duration::from_secs(5)).await;
+            // A call that has failed is refused when it is replayed.
+            let calls = Filter { name: Some("do".into()), ..Filter::default() };
+            let _ = world.store.purge(Shelf::Dead, &calls, usize::MAX).await;
             // A dead letter that holds its key is replayed, as an operator would, and then succeeds.
             let _ = world.store.replay(&Filter::default(), usize::MAX).await;
             let depths = world.store.depths().await.expect("depths");
@@ -114,5 +132,6 @@ async fn simulate(seed: u64) -> Report {
     }
     let removals = world.store.removals(&Filter::default(), usize::MAX).await.expect("removals");
     violations.extend(world.ledger.check(&removals));
+    violations.extend(outcomes::check(&world.store, &world.ledger.deeds()).await);
     Report { trace: world.ledger.trace(), crashes, pauses, violations }
 }

@@ -133,10 +133,7 @@ pub(super) fn app(ledger: &Arc<Ledger>, link: &Arc<Link>, old_build: bool) -> Ap
 
 /// Sends bursts of work over a lossy link, each again and again until the store has answered.
 pub(super) async fn send(world: Arc<World>, sender: u64) {
-    let link = Arc::new(Link::new(&world.entropy));
-    let store = Arc::new(world.store.through(link.clone()));
-    let node = App::new("sender").start_on(store, world.entropy.clone()).await.expect("the sender starts");
-    link.set_lossy(true);
+    let node = world.sender().await;
     let mut numbers = sender * 1_000_000..;
     for _ in 0..SENDS {
         sleep(Duration::from_millis(world.below(800))).await;

@@ -1,0 +1,94 @@
+//! A checker for each promise of sagas, workflows and schedules.
+
+use postroad::Status;
+use postroad_core::Timestamp;
+use postroad_core::store::{InstanceFilter, Instances, Record};
+use postroad_stores::memory::Memory;
+use serde::{Deserialize, Serialize};
+
+use super::instances::{COUNTS, INSTANCES, INTERVAL, LEGS, Plot, SIGNALS, Transfer};
+
+/// What a handler has committed for an instance. The first number is that of a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Deed {
+    Leg(u64, u64),
+    Undo(u64, u64),
+    /// A signal that went to the late handler.
+    Late(u64, u64),
+    Tick(Timestamp),
+}
+
+/// `deeds` are in the order that they committed.
+pub(super) async fn check(store: &Memory, deeds: &[Deed]) -> Vec<String> {
+    let list = async |finished| {
+        let filter = InstanceFilter { finished, ..InstanceFilter::default() };
+        store.instances(&filter, None, usize::MAX).await.expect("instances")
+    };
+    let mut violations =
+        Vec::from_iter(list(false).await.iter().map(|live| format!("G5: never ended: {live:?}")));
+    let finished = list(true).await;
+    for (name, check) in [("tally", check_tally as fn(&_, &_) -> _), ("transfer", check_transfer)] {
+        let records = finished.iter().filter(|record| record.definition == format!("simulated/{name}"));
+        if records.clone().count() as u64 != INSTANCES {
+            violations.push(format!("G4: {} of {INSTANCES} of {name:?} ended", records.clone().count()));
+        }
+        violations.extend(records.filter_map(|record| check(record, deeds)));
+    }
+    violations.extend(check_ticks(deeds));
+    violations
+}
+
+fn is_each_once(mut numbers: Vec<u64>, count: u64) -> bool {
+    numbers.sort_unstable();
+    numbers.into_iter().eq(0..count)
+}
+
+fn check_tally(record: &Record, _: &[Deed]) -> Option<String> {
+    let counted = serde_json::from_str(&record.state).expect("a tally's state");
+    (record.status != Status::Completed || !is_each_once(counted, COUNTS))
+        .then(|| format!("G2: a tally is {} with {}", record.status, record.state))
+}
+
+fn check_transfer(record: &Record, deeds: &[Deed]) -> Option<String> {
+    let Transfer { number, plot, mut signals } =
+        serde_json::from_str(&record.state).expect("a transfer's state");
+    let (mut legs, mut undos, mut own) = (Vec::new(), Vec::new(), Vec::new());
+    let mut undone_too_soon = false;
+    for deed in deeds {
+        match *deed {
+            Deed::Leg(of, leg) if of == number => {
+                undone_too_soon |= undos.iter().any(|undone| *undone <= leg);
+                legs.push(leg);
+            }
+            Deed::Undo(of, leg) if of == number => undos.push(leg),
+            Deed::Late(of, signal) if of == number => signals.push(signal),
+            _ => continue,
+        }
+        own.push(deed);
+    }
+    let completed = record.status == Status::Completed;
+    let why = if plot == Plot::Completes && !completed || plot == Plot::Fails && completed {
+        "it has the wrong end"
+    } else if !is_each_once(signals, SIGNALS) {
+        "a signal was lost or doubled"
+    } else if completed && !(undos.is_empty() && is_each_once(legs.clone(), LEGS)) {
+        "its legs did not each run once"
+    } else if legs.iter().enumerate().any(|(index, leg)| legs[..index].contains(leg)) {
+        "a leg ran twice"
+    } else if !completed && !legs.iter().all(|leg| undos.contains(leg)) {
+        "a leg was not undone"
+    } else if undone_too_soon || !undos.is_sorted_by(|a, b| a > b) {
+        "its undos did not run once each, after their legs and in reverse"
+    } else {
+        return None;
+    };
+    Some(format!("G2: the transfer {number} ({plot:?}, {}): {why}: {} {own:?}", record.status, record.state))
+}
+
+fn check_ticks(deeds: &[Deed]) -> Option<String> {
+    let tick = |deed: &Deed| if let Deed::Tick(time) = deed { Some(*time) } else { None };
+    let mut ticks = Vec::from_iter(deeds.iter().filter_map(tick));
+    ticks.sort_unstable();
+    (ticks.len() < 5 || !ticks.is_sorted_by(|a, b| b.since(*a) == INTERVAL))
+        .then(|| format!("G2: the schedule's occurrences were {ticks:?}"))
+}
