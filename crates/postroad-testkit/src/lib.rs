@@ -26,5 +26,6 @@ mod manual {
         messages "docs/messages.md"
         nodes "docs/nodes.md"
         testing "docs/testing.md"
+        workflows "docs/workflows.md"
     }
 }
