@@ -52,11 +52,9 @@ async fn a_busy_workflow_is_not_replayed_until_another_node_has_it(store: TestSt
     node.shutdown().await.unwrap();
 
     let node = start(app, &store).await;
-    node.bus().send_all([to("a", Stop), to("a", Stop)]).await.unwrap();
-    assert_eq!(result(node.bus(), "a").await, [870, 870]);
-    node.until_idle().await.unwrap();
-    assert!((1..=2).contains(&replays(node.bus())), "{}", replays(node.bus()));
-    assert_eq!(lab.order().len(), 60);
+    node.bus().send(to("a", Stop)).await.unwrap();
+    has_state(node.bus(), "a", &[870, 870]).await;
+    assert_eq!((replays(node.bus()), lab.order().len()), (1, 60));
     node.shutdown().await.unwrap();
 }
 
@@ -74,20 +72,20 @@ async fn collect(_: Go, flow: Flow) -> Result<Vec<i64>> {
 }
 
 async fn a_step_that_did_not_commit_leaves_nothing_in_the_cache(store: TestStore) {
-    let policy = eager().on_dead_letter(postroad::OnDeadLetter::ReleaseKey);
-    let node = start(Lab::new().app().workflow(workflow(collect).policy(policy)), &store).await;
+    let node = start(Lab::new().app().workflow(workflow(collect)), &store).await;
     let bus = node.bus();
-    bus.send_all([to("owner", Go(0)), to("owner", Signal(2)), to("a", Go(0)), to("a", Signal(1))])
-        .await
-        .unwrap();
-    has_state(bus, "owner", &[2]).await;
+    bus.send_all([to("ended", Go(0)), to("ended", Signal(2)), to("ended", Stop)]).await.unwrap();
+    assert_eq!(result(bus, "ended").await, [2]);
+    bus.send_all([to("a", Go(0)), to("a", Signal(1))]).await.unwrap();
     has_state(bus, "a", &[1]).await;
-    // The code takes this one in and is cached. Only the commit finds that the number has an owner.
+    let before = replays(bus);
+    // The code takes this in and is cached. Then the commit finds that the number has had an owner, and conflicts.
     bus.send(to("a", Signal(2))).await.unwrap();
-    reports(bus, faults::CORRELATION_TAKEN).await;
+    reports(bus, faults::CONFLICT).await;
     bus.send_all([to("a", Signal(3)), to("a", Stop)]).await.unwrap();
-    assert_eq!(result(bus, "a").await, [1, 3]);
-    assert_eq!(dead_faults(bus).await, [[faults::CORRELATION_TAKEN.id()]]);
+    assert_eq!(result(bus, "a").await, [1, 2, 3]);
+    node.until_idle().await.unwrap();
+    assert!(replays(bus) > before);
     node.shutdown().await.unwrap();
 }
 
