@@ -28,5 +28,6 @@ mod manual {
         schedules "docs/schedules.md"
         sagas "docs/sagas.md"
         testing "docs/testing.md"
+        workflows "docs/workflows.md"
     }
 }

@@ -1,14 +1,20 @@
 //! Sagas, workflows and schedules, on every store.
 
-mod idleness;
+mod changed_code;
+mod children;
 mod compensation;
 mod correlations;
+mod flow_lab;
+mod idleness;
 mod outside;
 mod parking;
+mod replay;
 mod retention;
+mod run_cache;
 mod schedules;
 mod scripted;
 mod stories;
 mod timers;
 mod versions;
 mod withdrawals;
+mod workflows;
