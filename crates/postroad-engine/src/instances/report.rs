@@ -188,7 +188,7 @@ fn done(act: Act, numbered: &mut Vec<String>) -> Line {
             numbered.push(message.name.clone());
             about("called", message)
         }
-        Act::Sleep => {
+        Act::Sleep(_) => {
             let sleep = format!("sleep {}", numbered.len());
             numbered.push(sleep.clone());
             (format!("began {sleep}"), None)
