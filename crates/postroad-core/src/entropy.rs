@@ -39,8 +39,9 @@ impl Entropy {
         MessageId::from_uuid(id.into_uuid())
     }
 
+    /// Of 53 bits, so that every reader of JSON keeps it whole.
     pub fn node_id(&self) -> NodeId {
-        NodeId((self.bits() >> 1) as i64)
+        NodeId((self.bits() >> 11) as i64)
     }
 
     /// Between 85% and 100% of `duration`, so that nodes and retries drift apart.

@@ -220,6 +220,32 @@ faults! {
             "A task of the node itself ended unexpectedly, and the node has stopped. Other nodes recover its work."
             "Restart the process and report the bug."
     }
+    "agents" {
+        13010 LEASE_LOST "lease-lost" "lease_lost" Warning Refuse
+            "A lease has passed on, or could not be confirmed in time. Its holder stands down, and what it wrote under the lease is rolled back."
+            "Look for a pause, or a partition from the database or the election. An agent starts again by itself."
+        13011 TOKEN_REGRESSED "token-regressed" "token_regressed" Error Wait
+            "The store or the election is behind a token that a node or a fenced resource has seen, as after a restore. The app has no leader, agents or leases meanwhile; messages flow."
+            "Run the `postroad tokens repair` command that the error gives."
+        13012 AGENT_FAILED "agent-failed" "agent_failed" Warning Retry
+            "An agent returned an error or panicked. It keeps its lease, and runs again after a back-off."
+            "Read its error with `postroad agents why URI`. `postroad agents pause URI` stops it."
+        13013 AGENT_SLOW_TO_STOP "agent-slow-to-stop" "agent_slow_to_stop" Warning Retry
+            "An agent was still running a drain timeout after it was asked to stop. It was dropped, and its lease ended."
+            "Let it wait with `lease.rest(..)`, or watch `lease.stopping()`."
+        13014 AGENTS_UNLISTED "agents-unlisted" "agents_unlisted" Warning Retry
+            "A family's members could not be listed. The node keeps the last list that it had."
+            "Mend what the error names."
+        13015 AGENTS_WAITING "agents-waiting" "agents_waiting" Warning Wait
+            "No node has headroom, and agents have been waiting for one for three evaluations."
+            "Add a node, or raise the overload line. `postroad agents list` shows which wait."
+        13016 NO_LOAD_READING "no-load-reading" "no_load_reading" Warning Retry
+            "Agents are placed by capacity, and a node tells no load. It gets agents only when no other has headroom."
+            "Give that node a monitor that answers: `MemoryLoad` needs a memory limit."
+        13017 NO_NODE "no-node" "no_node" Error Refuse
+            "A lease was asked of a process that is no member of the cluster, or cannot reach its store."
+            "Ask the bus of a running node, in any mode but send-only, and try again if it is joining anew."
+    }
     "stores" {
         14001 STORE_UNAVAILABLE "store-unavailable" "store_unavailable" Warning Retry
             "The store is unreachable, silent, read-only or out of connections. Nodes wait and charge no attempts; callers get the error."

@@ -13,6 +13,7 @@ pub const SLOTS: u8 = 32;
 
 const BASE: i64 = 0x7fff_ffff_ffff_ff00;
 const OPEN: i64 = 0x80;
+const NAMED: i64 = 0x40;
 
 /// The first 16 bytes of SHA-256 over `parts`, with a zero byte between them.
 pub(crate) fn digest(parts: &[&str]) -> [u8; 16] {
@@ -27,7 +28,7 @@ pub(crate) fn digest(parts: &[&str]) -> [u8; 16] {
     std::array::from_fn(|index| hash[index])
 }
 
-fn hash(parts: &[&str]) -> i64 {
+pub fn hash(parts: &[&str]) -> i64 {
     (u128::from_be_bytes(digest(parts)) >> 64) as i64
 }
 
@@ -56,6 +57,11 @@ impl Lane {
     pub fn open(address: &Address, priority: Priority) -> Self {
         let subscription = address.subscription.as_deref().unwrap_or("");
         Self(hash(&[&address.queue, subscription, &address.name]) & BASE | OPEN | priority.rank())
+    }
+
+    /// The id of a named lease. It is no lane, but is kept among the slots' leases.
+    pub fn lease(app: &str, name: &str) -> Self {
+        Self(hash(&[app, name]) & BASE | NAMED)
     }
 
     /// The lane that a message is sent to, and that of its key.

@@ -26,9 +26,28 @@ pub enum Counter {
     InstancesCompleted,
     WorkflowsReplayed,
     OccurrencesSent,
+    AgentsStarted,
 }
 
-const COUNTER_NAMES: [&str; 10] = [
+/// A present value.
+#[derive(Clone, Copy, Debug)]
+pub enum Gauge {
+    Leader,
+    Agents,
+    WaitingAgents,
+    AdvisedNodes,
+    Load,
+}
+
+const GAUGE_NAMES: [&str; 5] = [
+    "postroad_leader",
+    "postroad_agents_held",
+    "postroad_agents_waiting",
+    "postroad_advised_nodes",
+    "postroad_node_load",
+];
+
+const COUNTER_NAMES: [&str; 11] = [
     "postroad_messages_sent_total",
     "postroad_messages_handled_total",
     "postroad_messages_snoozed_total",
@@ -39,6 +58,7 @@ const COUNTER_NAMES: [&str; 10] = [
     "postroad_instances_completed_total",
     "postroad_workflows_replayed_total",
     "postroad_occurrences_sent_total",
+    "postroad_agents_started_total",
 ];
 
 #[derive(Clone, Debug, Default)]
@@ -47,6 +67,7 @@ pub struct Monitor(Arc<Counts>);
 #[derive(Debug, Default)]
 struct Counts {
     counters: [AtomicU64; COUNTER_NAMES.len()],
+    gauges: Mutex<[Option<u64>; GAUGE_NAMES.len()]>,
     faults: Mutex<FaultCounts>,
 }
 
@@ -59,6 +80,15 @@ struct FaultCounts {
 impl Monitor {
     pub fn count(&self, counter: Counter, times: usize) {
         self.0.counters[counter as usize].fetch_add(times as u64, Relaxed);
+    }
+
+    pub fn counted(&self, counter: Counter) -> u64 {
+        self.0.counters[counter as usize].load(Relaxed)
+    }
+
+    /// With `None`, this node has no such value, and the gauge is left out.
+    pub fn set(&self, gauge: Gauge, value: Option<usize>) {
+        lock(&self.0.gauges)[gauge as usize] = value.map(|value| value as u64);
     }
 
     /// Counts a fault that the caller is told of, and so needs no log line.
@@ -92,16 +122,17 @@ impl Monitor {
         let counters = COUNTER_NAMES.iter().zip(&self.0.counters).map(|(name, n)| (*name, n.load(Relaxed)));
         let seen = &lock(&self.0.faults).seen;
         let faults = faults::ALL.iter().map(|f| (f.metric(), seen.get(&f.id()).copied().unwrap_or(0)));
-        Metrics(counters.chain(faults).collect())
+        let gauges = GAUGE_NAMES.into_iter().zip(*lock(&self.0.gauges));
+        Metrics(counters.chain(faults).chain(gauges.filter_map(|(name, n)| Some((name, n?)))).collect())
     }
 }
 
-/// The counters of one bus and its node, at one moment.
+/// The counters and gauges of one bus and its node, at one moment.
 #[derive(Clone, Debug)]
 pub struct Metrics(BTreeMap<&'static str, u64>);
 
 impl Metrics {
-    /// The counter with this name.
+    /// The counter or gauge with this name.
     pub fn get(&self, name: &str) -> Option<u64> {
         self.0.get(name).copied()
     }
@@ -111,7 +142,7 @@ impl Metrics {
         self.get(fault.metric()).unwrap_or(0)
     }
 
-    /// Every counter, by name.
+    /// Every counter and gauge, by name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
         self.0.iter().map(|(name, count)| (*name, *count))
     }

@@ -10,10 +10,12 @@ use postroad_core::{Address, Entropy, Error, Monitor, faults, limits};
 use postroad_stores::StoreOptions;
 use serde::Serialize;
 
+use crate::agents::{Agents, erase_work};
 use crate::context::Context;
 use crate::instances::{Definition, schedules};
 use crate::steps::{Call, DynMiddleware, erase};
 use crate::wiring::{Route, Settings, Wiring};
+use crate::{Agent, Capacity, Lease, Scaling};
 use crate::{Handler, Input, Message, Method, Middleware, Node, Policy, Saga, Schedule, Workflow};
 
 /// An application: a name, handlers and settings. Every process of one service uses the same name.
@@ -50,7 +52,24 @@ pub struct App {
     concurrency: BTreeMap<String, usize>,
     middleware: Vec<Arc<dyn DynMiddleware>>,
     passed_headers: Vec<String>,
+    agents: Agents,
     settings: Settings,
+}
+
+/// What part a process takes in its app's cluster.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// It handles messages, runs agents, and can lead.
+    #[default]
+    Cluster,
+    /// It is the app's only node: it fences any other, and recovers its work, the moment it starts.
+    /// On SQLite a node is always the only one.
+    Solo,
+    /// It handles messages and polls every store itself, but neither leads nor is given an agent.
+    AgentsOff,
+    /// It is no member and handles nothing that is queued. Its bus sends by the app's routes.
+    SendOnly,
 }
 
 #[derive(Clone)]
@@ -77,6 +96,7 @@ impl App {
             concurrency: BTreeMap::new(),
             middleware: Vec::new(),
             passed_headers: Vec::new(),
+            agents: Agents::default(),
             settings: Settings::default(),
         }
     }
@@ -183,10 +203,48 @@ impl App {
         self
     }
 
-    /// Makes this the app's only node: it fences any other, and recovers its work, the moment it starts.
-    /// On SQLite a node is always Solo.
-    pub fn solo(mut self) -> Self {
-        self.settings.solo = true;
+    /// Runs an agent, or each of a family, on one node of the app at a time.
+    pub fn agent(mut self, agent: Agent) -> Self {
+        self.agents.agents.push(agent);
+        self
+    }
+
+    /// Runs an `async fn(Lease) -> Result` on the app's leader, as an agent is run on its node.
+    pub fn while_leading<F>(mut self, work: impl Fn(Lease) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = crate::Result> + Send + 'static,
+    {
+        self.agents.while_leading.push(erase_work(work));
+        self
+    }
+
+    /// Holds the app's election in Redis, Kubernetes, Consul or MongoDB, and not in its store.
+    pub fn election(mut self, url: impl Into<String>) -> Self {
+        self.agents.election = Some(url.into());
+        self
+    }
+
+    /// Places agents by the nodes' loads, and not only by their number.
+    pub fn capacity(mut self, capacity: Capacity) -> Self {
+        self.agents.capacity = Some(capacity);
+        self
+    }
+
+    /// The bounds and the goal of the leader's [advice](crate::Bus::advice).
+    pub fn scaling(mut self, scaling: Scaling) -> Self {
+        self.agents.scaling = scaling;
+        self
+    }
+
+    /// A name that an operator can pin agents to, and that outlasts a restart. By default, the host's.
+    pub fn node_name(mut self, name: impl Into<String>) -> Self {
+        self.agents.node_name = Some(name.into());
+        self
+    }
+
+    /// [`Mode::Cluster`] by default.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.settings.mode = mode;
         self
     }
 
@@ -203,7 +261,7 @@ impl App {
         self
     }
 
-    /// How long running steps get to finish at shutdown. 25 s by default.
+    /// How long running steps get to finish at shutdown, and an agent to stop. 25 s by default.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.settings.drain_timeout = timeout;
         self
@@ -259,6 +317,7 @@ impl App {
             settings: self.settings,
             definitions: BTreeMap::new(),
             schedules: self.schedules.clone(),
+            agents: self.agents.clone(),
         };
         let policies: BTreeMap<_, _> = self.policies.iter().copied().collect();
         for handler in &self.handlers {
@@ -282,6 +341,7 @@ impl App {
         wiring.define(&self.name, &self.definitions, self.default_policy);
         let mistakes = self.mistakes(&wiring);
         if mistakes.is_empty() {
+            self.agents.election(&self.name)?;
             return Ok(wiring);
         }
         let list: String = mistakes.iter().map(|mistake| format!("\n- {mistake}")).collect();
@@ -289,7 +349,7 @@ impl App {
     }
 
     fn mistakes(&self, wiring: &Wiring) -> BTreeSet<String> {
-        let mut found = BTreeSet::new();
+        let mut found = BTreeSet::from_iter(self.agents.mistakes());
         let addresses = wiring.routes.iter().map(|route| &route.address);
         let names = [("the app", &self.name)]
             .into_iter()

@@ -15,7 +15,7 @@ use crate::context::Context;
 use crate::replies::{PendingReply, decode_reply};
 use crate::steps::{Class, Executed, execute};
 use crate::wiring::Wiring;
-use crate::{Delivery, Failure, Outgoing};
+use crate::{Advice, Delivery, Failure, LeaseGuard, Outgoing};
 
 /// Sends messages. It is cheap to clone. Get one from [`Node::bus`](crate::Node::bus), or from [`Bus::connect`].
 #[derive(Clone)]
@@ -89,7 +89,25 @@ impl Bus {
         decode_reply(reply.as_deref().unwrap_or(b"null")).map_err(refused)
     }
 
-    /// The counters of this bus and its node.
+    /// Takes the app's lease of this name, unless it is held, here or on another node.
+    ///
+    /// It lasts until the guard is dropped, or the node's membership ends.
+    pub async fn lease(&self, name: &str) -> Result<Option<LeaseGuard>> {
+        crate::agents::request_lease(&self.0, name).await.inspect_err(|error| self.alone().count(error))
+    }
+
+    /// Lists the members of the app's families again now. Other nodes follow once this one finds a change.
+    pub fn refresh_agents(&self) {
+        self.0.agency.relist.notify_one();
+    }
+
+    /// How many nodes the app's leader says that there should be. There is none for a moment after an election.
+    pub async fn advice(&self) -> Result<Option<Advice>> {
+        let glance = self.0.store.glance(self.0.wiring.app_name()).await?;
+        Ok(glance.nodes.into_iter().find_map(|node| serde_json::from_value(node.vitals.advice?).ok()))
+    }
+
+    /// The counters and gauges of this bus and its node.
     pub fn metrics(&self) -> Metrics {
         self.0.monitor.metrics()
     }

@@ -9,6 +9,7 @@ use postroad_core::{Counter, Entropy, Letter, Monitor, faults};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use crate::agents::Agency;
 use crate::node::Running;
 use crate::replies::Waiters;
 use crate::testing::Probe;
@@ -25,7 +26,10 @@ pub(crate) struct Context {
     pub running: Running,
     /// The queues that the last read found paused.
     pub paused: Mutex<Vec<String>>,
-    /// Shutdown has begun.
+    pub agency: Agency,
+    /// The user has asked for shutdown.
+    pub closing: CancellationToken,
+    /// That, or an operator has asked the node to drain.
     pub stopping: CancellationToken,
     /// Shutdown has reached its deadline.
     pub out_of_time: CancellationToken,
@@ -38,12 +42,16 @@ pub(crate) struct Signals {
     pending: AtomicU8,
     pub dispatcher: Notify,
     pub scheduler: Notify,
+    pub coordinator: Notify,
 }
 
 impl Signals {
     pub fn wake(&self, wake: Wake) {
         if wake.has(Wake::TIMERS) {
             self.scheduler.notify_one();
+        }
+        if wake.has(Wake::NODES) || wake.has(Wake::AGENTS) {
+            self.coordinator.notify_one();
         }
         if wake.0 & !self.pending.fetch_or(wake.0, SeqCst) != 0 {
             self.dispatcher.notify_one();
@@ -60,6 +68,7 @@ impl Context {
         let signals = Arc::new(Signals::default());
         let woken = signals.clone();
         store.on_commit(Arc::new(move |wake| woken.wake(wake)));
+        let closing = CancellationToken::new();
         Self {
             store,
             monitor,
@@ -70,7 +79,9 @@ impl Context {
             waiters: Waiters::default(),
             running: Running::default(),
             paused: Mutex::default(),
-            stopping: CancellationToken::new(),
+            agency: Agency::default(),
+            stopping: closing.child_token(),
+            closing,
             out_of_time: CancellationToken::new(),
             probe: None,
         }

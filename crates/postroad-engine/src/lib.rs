@@ -2,6 +2,7 @@
 //!
 //! This crate is internal and has no stable API: depend on `postroad`.
 
+mod agents;
 mod app;
 mod bus;
 mod context;
@@ -14,7 +15,8 @@ mod steps;
 pub mod testing;
 mod wiring;
 
-pub use app::App;
+pub use agents::{Agent, Fenced, Lease, LeaseGuard};
+pub use app::{App, Mode};
 pub use bus::{Bus, Connection, Within};
 pub use instances::{
     Call, CallError, Calling, Failed, Flow, Instance, Missed, NotFound, Overlap, Own, Receive, Reply,

@@ -135,7 +135,7 @@ impl Harness {
     /// On PostgreSQL, Postroad's own tables go in a scratch schema, unless the URL names one with `schema=`.
     /// Your tables are where your SQL puts them, so give each test a database or a file of its own.
     pub async fn start(app: App, store: impl Into<StoreOptions>) -> Result<Self> {
-        let (app, options, monitor) = (app.solo(), store.into(), Monitor::default());
+        let (app, options, monitor) = (app.mode(crate::Mode::Solo), store.into(), Monitor::default());
         let wiring = app.wire()?;
         let isolate = options.kind()? == StoreKind::Postgres && !Scratch::is_named_by(&options);
         let scratch = isolate.then(|| Scratch::beside(&options)).transpose()?;

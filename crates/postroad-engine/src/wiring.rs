@@ -7,10 +7,11 @@ use std::time::Duration;
 use postroad_core::store::Profile;
 use postroad_core::{Address, Lane, Notice, Priority, Result, faults, limits};
 
+use crate::agents::Agents;
 use crate::instances::schedules::SCHEDULES;
 use crate::instances::{Cache, Definition, Runner};
 use crate::steps::{Call, DynMiddleware};
-use crate::{Policy, Schedule};
+use crate::{Mode, Policy, Schedule};
 
 #[derive(Default)]
 pub(crate) struct Wiring {
@@ -27,6 +28,7 @@ pub(crate) struct Wiring {
     /// Its sagas and workflows, by their full names.
     pub definitions: BTreeMap<String, Arc<Definition>>,
     pub schedules: Vec<Schedule>,
+    pub agents: Agents,
 }
 
 /// A handler at one address.
@@ -41,7 +43,7 @@ pub(crate) struct Route {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
-    pub solo: bool,
+    pub mode: Mode,
     pub heartbeat: Duration,
     pub node_timeout: Duration,
     /// By default, the store's.
@@ -53,7 +55,7 @@ pub(crate) struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            solo: false,
+            mode: Mode::Cluster,
             heartbeat: Duration::from_secs(2),
             node_timeout: Duration::from_secs(10),
             poll_interval: None,
@@ -72,6 +74,10 @@ impl Wiring {
     pub const DEFAULT_CONCURRENCY: usize = 16;
     /// Its steps are batches that wait only for the store.
     const DEFINITION_CONCURRENCY: usize = 2;
+
+    pub fn app_name(&self) -> &str {
+        self.app.as_deref().unwrap_or_default()
+    }
 
     pub fn queue_of<'a>(&'a self, name: &str, type_queue: Option<&'a str>) -> Option<&'a str> {
         self.queues.get(name).map(String::as_str).or(type_queue).or(self.app.as_deref())

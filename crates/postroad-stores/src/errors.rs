@@ -1,6 +1,10 @@
 //! Which fault a database's error is.
 
-use postroad_core::{Fault, faults};
+use postroad_core::{Error, Fault, faults};
+
+pub(crate) fn tokens_exhausted() -> Error {
+    faults::TOKENS_EXHAUSTED.error("the store has given its last token, so no lease can be taken")
+}
 
 /// The fault that a sqlx error amounts to.
 pub fn classify(error: &sqlx::Error) -> &'static Fault {

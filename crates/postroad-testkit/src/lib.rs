@@ -21,6 +21,8 @@ mod manual {
 
     pages! {
         readme "README.md"
+        agents "docs/agents.md"
+        placement "docs/placement.md"
         deploys "docs/deploys.md"
         handlers "docs/handlers.md"
         messages "docs/messages.md"

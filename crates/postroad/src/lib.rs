@@ -7,6 +7,7 @@
 //! - [`Step`] is what a handler works through.
 //! - [`Bus`] sends from anywhere else, by itself or inside your own transaction.
 //! - [`Saga`] and [`Workflow`] are processes that last from seconds to months, and a [`Schedule`] recurs.
+//! - An [`Agent`] runs on one node at a time, under a fenced [`Lease`].
 //! - [`testing::Harness`] runs an app in a test, with time in your hands.
 //!
 //! | Feature | Gives |
@@ -14,6 +15,7 @@
 //! | `sqlite` (default) | `sqlite://` stores |
 //! | `postgres` | `postgres://` stores, with TLS |
 //! | `commands` | the command line, to embed in your own binary |
+//! | `election-redis`, `election-kubernetes`, `election-consul`, `election-mongodb` | [`App::election`] on that server |
 
 pub use postroad_core::store::{Sent, Status};
 pub use postroad_core::{
@@ -24,6 +26,9 @@ pub use postroad_engine::{
     Handler, Input, Instance, Json, Message, Method, Middleware, Missed, Next, Node, NotFound, OnDeadLetter,
     Outgoing, Overlap, Own, PendingReply, Policy, Receive, Reply, Result, Retention, Saga, Schedule, Sleep,
     Snapshot, Step, Stray, Turn, Winner, Within, Workflow,
+};
+pub use postroad_engine::{
+    Advice, Agent, Capacity, CpuLoad, Fenced, Lease, LeaseGuard, Load, MemoryLoad, Mode, Scaling,
 };
 pub use postroad_macros::Message;
 pub use postroad_stores::StoreOptions;

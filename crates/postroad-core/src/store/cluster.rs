@@ -48,8 +48,8 @@ pub trait Cluster: Send + Sync {
 
 #[async_trait]
 pub trait Pulse: Send {
-    /// Counts one heartbeat, and returns every node that is remembered.
-    async fn beat(&mut self, draining: bool) -> Result<Vec<Beat>>;
+    /// Counts one heartbeat, and returns every node that is remembered. A node that drains stays so.
+    async fn beat(&mut self, draining: bool, vitals: &super::Vitals) -> Result<Vec<Beat>>;
 
     /// Ends the membership of `other` for good, and its open transactions, unless its count has moved on.
     async fn evict(&mut self, other: NodeId, count: Option<i64>) -> Result<bool>;
@@ -101,7 +101,7 @@ impl Standing {
     }
 }
 
-/// One holding of a slot. The epoch grows with every change of owner.
+/// One holding of a slot, or of a named lease. The epoch grows with every change of owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lease {
     pub slot: Lane,
@@ -130,6 +130,7 @@ impl Wake {
     pub const NODES: Self = Self(8);
     /// Messages were removed, so what a node has read ahead may be gone.
     pub const PURGED: Self = Self(16);
+    pub const AGENTS: Self = Self(32);
 
     pub fn has(self, kinds: Self) -> bool {
         self.0 & kinds.0 != 0

@@ -101,6 +101,8 @@ pub struct Effects {
     pub replies: Vec<Reply>,
     /// Only in a transaction that [`super::Instances::open`] began.
     pub changes: Option<Box<Changes>>,
+    /// The named lease that an agent writes under.
+    pub lease: Option<Lease>,
 }
 
 impl Effects {
@@ -110,6 +112,11 @@ impl Effects {
             && self.cancels.is_empty()
             && self.replies.is_empty()
             && self.changes.is_none()
+    }
+
+    /// The leases that must still be held for it to commit.
+    pub fn leases(&self) -> impl Iterator<Item = Lease> {
+        self.outcomes.iter().filter_map(|(receipt, _)| Some(receipt.keyed?.lease)).chain(self.lease)
     }
 
     /// Roughly the memory that it takes.

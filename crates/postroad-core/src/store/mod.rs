@@ -3,6 +3,7 @@
 //! A store speaks in batches and holds no policy. Every call is atomic, has a deadline, and may be repeated
 //! after its answer was lost. Only the store's clock decides what is due.
 
+mod agents;
 mod cluster;
 mod inspection;
 mod instances;
@@ -12,6 +13,7 @@ mod upkeep;
 
 use std::sync::Arc;
 
+pub use agents::*;
 pub use cluster::*;
 pub use inspection::*;
 pub use instances::*;
@@ -19,8 +21,8 @@ pub use messages::*;
 pub use reading::*;
 pub use upkeep::*;
 
-pub trait Store: Messages + Reading + Cluster + Inspection + Instances + Upkeep + std::fmt::Debug {}
+pub trait Store: Messages + Reading + Cluster + Agents + Inspection + Instances + Upkeep + std::fmt::Debug {}
 
-impl<S: Messages + Reading + Cluster + Inspection + Instances + Upkeep + std::fmt::Debug> Store for S {}
+impl<S: Messages + Reading + Cluster + Agents + Inspection + Instances + Upkeep + std::fmt::Debug> Store for S {}
 
 pub type SharedStore = Arc<dyn Store>;

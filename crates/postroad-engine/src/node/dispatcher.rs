@@ -10,6 +10,7 @@ use postroad_core::{Counter, NodeId, Result, after, limits};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use super::attempt::{LOADED_BYTES, Verdict, Worker};
 use super::committer::Group;
@@ -77,8 +78,9 @@ impl Dispatcher {
         }
     }
 
-    pub async fn run(mut self, heartbeat: &mut Heartbeat) -> End {
+    pub async fn run(mut self, heartbeat: &mut Heartbeat, agents_stopped: CancellationToken) -> End {
         let context = self.context.clone();
+        self.in_background(agents_stopped.cancelled_owned());
         self.in_background(upkeep::fire_timers(context.clone()));
         self.in_background(upkeep::tidy(context.clone()));
         self.in_background(upkeep::listen(context.clone(), self.worker.node));

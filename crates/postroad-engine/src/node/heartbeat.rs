@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::End;
 use super::detector::Detector;
+use crate::agents::Confirmed;
 use crate::context::Context;
 use crate::wiring::{Route, Settings};
 
@@ -64,6 +65,8 @@ enum Order {
 /// The dispatcher's end of the heartbeat. Dropping it stops the heartbeat without a word to the store.
 pub(super) struct Heartbeat {
     pub roster: watch::Receiver<Roster>,
+    /// Until when no other node can have evicted this one, less a margin in which to stand down.
+    pub confirmed: Arc<Confirmed>,
     orders: watch::Sender<Order>,
 }
 
@@ -71,7 +74,7 @@ impl Heartbeat {
     pub fn start(context: &Arc<Context>, node: NodeId) -> Result<Self> {
         let ((report, roster), (orders, ordered)) =
             (watch::channel(Roster::default()), watch::channel(Order::Beat));
-        let pulse = context.store.pulse(node);
+        let (pulse, confirmed) = (context.store.pulse(node), Arc::new(Confirmed::default()));
         let beating = Beating {
             context: context.clone(),
             node,
@@ -79,6 +82,8 @@ impl Heartbeat {
             report,
             detector: Detector::default(),
             next_verdict: None,
+            confirmed: confirmed.clone(),
+            round_trip: Duration::ZERO,
         };
         if context.store.kind() == StoreKind::Memory {
             // Its other nodes share this runtime, and a simulation must have no second thread.
@@ -96,7 +101,7 @@ impl Heartbeat {
             };
             thread.spawn(run).map_err(failed)?;
         }
-        Ok(Self { roster, orders })
+        Ok(Self { roster, confirmed, orders })
     }
 
     pub fn beat_now(&self) {
@@ -123,6 +128,8 @@ struct Beating {
     detector: Detector,
     /// When the most silent member's time is up.
     next_verdict: Option<Instant>,
+    confirmed: Arc<Confirmed>,
+    round_trip: Duration,
 }
 
 impl Beating {
@@ -169,9 +176,19 @@ impl Beating {
 
     async fn beat(&mut self, draining: bool) -> Result<()> {
         let Settings { heartbeat, node_timeout, .. } = self.context.wiring.settings;
-        let beats = self.pulse.beat(draining).await?;
+        let (vitals, started) = (self.context.agency.vitals(&self.context, self.round_trip), Instant::now());
+        let beats = self.pulse.beat(draining, &vitals).await?;
+        self.round_trip = started.elapsed();
         let end = match beats.iter().find(|beat| beat.node == self.node).map(|beat| beat.standing) {
-            Some(Standing::Active | Standing::Draining) => None,
+            Some(standing @ (Standing::Active | Standing::Draining)) => {
+                if self.confirmed.extend(started, node_timeout) {
+                    self.context.signals.coordinator.notify_one();
+                }
+                if standing == Standing::Draining {
+                    self.context.stopping.cancel();
+                }
+                None
+            }
             Some(Standing::Replaced) => Some(End::Replaced),
             Some(Standing::Gone) | None => Some(End::Lost),
         };

@@ -1,7 +1,8 @@
 //! A node: one run of a process, from joining to leaving.
 //!
-//! The supervisor here owns one membership at a time. A membership has a heartbeat and a dispatcher, and the
-//! dispatcher owns every other task. A node that loses its membership stops all of that and joins anew.
+//! The supervisor here owns one membership at a time. A membership has a heartbeat, a coordinator that owns the
+//! agents, and a dispatcher that owns every other task.
+//! A node that loses its membership stops all of that and joins anew.
 
 mod attempt;
 mod balance;
@@ -22,13 +23,15 @@ pub(crate) use heartbeat::Running;
 use postroad_core::store::{Outlook, StoreKind, Wake};
 use postroad_core::{Error, Fault, NodeId, Result, faults, lock};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use self::dispatcher::Dispatcher;
 use self::heartbeat::Heartbeat;
-use crate::Bus;
+use crate::agents::Coordinator;
 use crate::context::Context;
+use crate::{Bus, Mode};
 
 /// A running node. Dropping it begins a shutdown that nobody waits for.
 #[must_use = "dropping a node shuts it down"]
@@ -51,10 +54,10 @@ enum End {
 
 /// The growing wait between tries at something that the store failed.
 #[derive(Debug, Default)]
-struct Backoff(u32);
+pub(crate) struct Backoff(u32);
 
 impl Backoff {
-    fn next(&mut self, context: &Context) -> Duration {
+    pub fn next(&mut self, context: &Context) -> Duration {
         self.0 = (self.0 + 1).min(6);
         context.entropy.jitter(Duration::from_millis(25 << self.0))
     }
@@ -62,17 +65,26 @@ impl Backoff {
 
 impl Node {
     pub(crate) async fn start(context: Arc<Context>) -> Result<Self> {
-        let id = context.entropy.node_id();
+        let (id, joins) = (context.entropy.node_id(), context.wiring.settings.mode != Mode::SendOnly);
         // A harness has done so, and starts many nodes.
-        if context.probe.is_none() {
+        if context.probe.is_none() && joins {
             crate::instances::schedules::declare(&context).await?;
+            context.agency.start(&context.wiring);
         }
-        join(&context, id).await?;
+        if joins {
+            join(&context, id).await?;
+        }
         let (report, failure) = watch::channel(None);
         let bus = Bus(context.clone());
         let supervisor = tokio::spawn(async move {
             report.send_replace(Some((faults::NODE_FAILED, "the node's task was stopped".to_owned())));
-            let result = supervise(&context, id).await.inspect_err(|error| context.monitor.report("", error));
+            let result = if joins { supervise(&context, id).await } else { Ok(()) };
+            context.agency.stop();
+            match &result {
+                // One that was drained stays, or its orchestrator would start it again.
+                Ok(()) => context.closing.cancelled().await,
+                Err(error) => context.monitor.report("", error),
+            }
             if context.probe.is_none() {
                 context.store.close().await;
             }
@@ -102,7 +114,7 @@ impl Node {
 
     /// Takes no more work, gives running steps until the drain timeout, and hands the rest back at once.
     pub async fn shutdown(self) -> Result<()> {
-        self.bus.0.stopping.cancel();
+        self.bus.0.closing.cancel();
         self.stopped().await
     }
 
@@ -144,7 +156,7 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        self.bus.0.stopping.cancel();
+        self.bus.0.closing.cancel();
     }
 }
 
@@ -169,7 +181,7 @@ async fn signal() {
 }
 
 fn is_solo(context: &Context) -> bool {
-    context.wiring.settings.solo || context.store.kind() == StoreKind::Sqlite
+    context.wiring.settings.mode == Mode::Solo || context.store.kind() == StoreKind::Sqlite
 }
 
 async fn join(context: &Context, id: NodeId) -> Result<()> {
@@ -186,7 +198,19 @@ fn replaced() -> Error {
 async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<()> {
     loop {
         let mut heartbeat = Heartbeat::start(context, id)?;
-        let end = Dispatcher::new(context, id).run(&mut heartbeat).await;
+        let (mut coordinator, agents_stopped) = (JoinSet::new(), CancellationToken::new());
+        if context.probe.is_none() {
+            let confirmed = heartbeat.confirmed.clone();
+            coordinator.spawn(Coordinator::new(context, id, confirmed, agents_stopped.clone()).run());
+        } else {
+            agents_stopped.cancel();
+        }
+        let end = tokio::select! {
+            biased;
+            end = Dispatcher::new(context, id).run(&mut heartbeat, agents_stopped) => end,
+            Some(Err(error)) = coordinator.join_next() => End::Failed(format!("the coordinator ended: {error}")),
+        };
+        coordinator.shutdown().await;
         let replaced_meanwhile = heartbeat.leave().await == Some(End::Replaced);
         context.store.announce(Wake::NODES);
         match end {
@@ -213,7 +237,7 @@ async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<()> {
 
 /// Joins again, unless that would fence a Solo node that started later.
 async fn rejoin(context: &Context, old: NodeId, new: NodeId) -> Result<()> {
-    if context.wiring.settings.solo {
+    if context.wiring.settings.mode == Mode::Solo {
         let app = context.wiring.app.as_ref();
         let mut others =
             context.store.members().await?.into_iter().filter(|(id, _)| ![old, new].contains(id));

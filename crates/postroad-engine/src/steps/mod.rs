@@ -17,3 +17,4 @@ pub use handler::{Handler, Input, Method, Middleware, Next};
 pub(crate) use output::Output;
 pub use policy::{OnDeadLetter, Policy};
 pub use step::Step;
+pub(crate) use step::connection_of;

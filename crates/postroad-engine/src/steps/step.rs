@@ -82,11 +82,7 @@ impl Step {
             *self.transaction() = Some(begun?);
         }
         let kind = self.context.store.kind();
-        self.transaction().as_mut().and_then(|open| open.connection().downcast_mut()).ok_or_else(|| {
-            let wanted = type_name::<C>().rsplit("::").next().unwrap_or_default();
-            faults::WRONG_DATABASE
-                .error(format!("the handler asked for a {wanted}, and the store is {kind:?}"))
-        })
+        connection_of(self.transaction().as_mut(), kind)
     }
 
     /// Sends a message to its queue when the step commits, and returns its id. One that cannot be sent fails the step.
@@ -124,6 +120,16 @@ impl Step {
         };
         self.output.post(&self.context, message, publish)
     }
+}
+
+pub(crate) fn connection_of<C: 'static>(
+    transaction: Option<&mut Box<dyn Transaction>>,
+    kind: StoreKind,
+) -> Result<&mut C, Error> {
+    transaction.and_then(|open| open.connection().downcast_mut()).ok_or_else(|| {
+        let wanted = type_name::<C>().rsplit("::").next().unwrap_or_default();
+        faults::WRONG_DATABASE.error(format!("the code asked for a {wanted}, and the store is {kind:?}"))
+    })
 }
 
 impl fmt::Debug for Step {

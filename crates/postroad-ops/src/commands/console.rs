@@ -10,6 +10,7 @@ use std::process::ExitCode;
 use indicatif::{ProgressBar, ProgressStyle};
 use postroad_core::store::StoreKind;
 use postroad_core::{Error, faults};
+use postroad_engine::Bus;
 use postroad_stores::StoreOptions;
 use serde::Serialize;
 
@@ -60,6 +61,11 @@ impl Console {
         Ok(self.store.clone())
     }
 
+    /// Connects to a store that exists and is up to date.
+    pub(crate) async fn connect(&self) -> Result<Bus> {
+        Ok(Bus::connect(self.lasting_store()?.migrate(false)).await?)
+    }
+
     /// Tells what was done, and to which store.
     pub(crate) fn done(&self, sentence: impl Display, mut data: serde_json::Value) -> Result {
         say(format!("{sentence} in {}", self.store));
@@ -71,10 +77,14 @@ impl Console {
 
     /// Asks whether to do `action`, unless the answer came as `--yes`.
     pub(crate) async fn confirm(&self, action: impl Display, yes: bool) -> Result {
+        self.confirm_in(&self.store, action, yes).await
+    }
+
+    pub(crate) async fn confirm_in(&self, place: impl Display, action: impl Display, yes: bool) -> Result {
         if yes {
             return Ok(());
         }
-        let action = format!("{action} in {}", self.store);
+        let action = format!("{action} in {place}");
         if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
             return Err(Stop::Usage(format!("there is no terminal to ask on: pass --yes to {action}")));
         }

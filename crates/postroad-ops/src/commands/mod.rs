@@ -4,6 +4,7 @@
 
 mod bench;
 mod bulk;
+mod cluster;
 mod console;
 mod dlq;
 mod explain;
@@ -112,6 +113,9 @@ enum Action {
     Send(Box<send::SendFile>),
     #[command(flatten)]
     Operate(Operation),
+    /// Repair fencing tokens after a restore
+    #[command(subcommand)]
+    Tokens(cluster::tokens::Tokens),
     /// Create the store, or bring its schema up to date
     Migrate(migrate::Migrate),
     /// Say what a fault means and what to do about it
@@ -147,6 +151,12 @@ enum Operation {
     /// List, pause, resume, trigger or remove schedules
     #[command(subcommand)]
     Schedules(schedules::Schedules),
+    /// List the nodes, show their log, or drain one
+    Nodes(cluster::nodes::Nodes),
+    /// List, pin, pause or resume agents, or ask why one is where it is
+    Agents(cluster::agents::Agents),
+    /// Say how many nodes each app's leader advises, and why
+    Advice(cluster::Apps),
 }
 
 impl Command {
@@ -158,6 +168,7 @@ impl Command {
         console::exit_status(match *self.0 {
             Action::Send(send) => send.run(console).await,
             Action::Operate(operation) => operation.open_and_run(console).await,
+            Action::Tokens(tokens) => tokens.run(console).await,
             Action::Migrate(migrate) => migrate.run(console).await,
             Action::Explain(explain) => explain.run(console),
             Action::Bench(bench) => bench.run(console).await,
@@ -167,7 +178,7 @@ impl Command {
 
 impl Operation {
     async fn open_and_run(self, console: &Console) -> Result {
-        let bus = Bus::connect(console.lasting_store()?.migrate(false)).await?;
+        let bus = console.connect().await?;
         let result = self.run(console, &bus).await;
         bus.close().await;
         result
@@ -185,6 +196,9 @@ impl Operation {
             Self::Sagas(sagas) => sagas.run(InstanceKind::Saga, console, bus).await,
             Self::Workflows(workflows) => workflows.run(console, bus).await,
             Self::Schedules(schedules) => schedules.run(console, bus).await,
+            Self::Nodes(nodes) => nodes.run(console, store).await,
+            Self::Agents(agents) => agents.run(console, store).await,
+            Self::Advice(apps) => cluster::advice::run(console, store, apps).await,
         }
     }
 }

@@ -313,7 +313,7 @@ begin
         ) held;
         get diagnostics matched = row_count;
         if matched <> cardinality(slots) then
-            raise exception 'a slot has passed to another node' using errcode = 'PR002';
+            raise exception 'a lease has passed to another node' using errcode = 'PR002';
         end if;
     end if;
     -- One scan is cheaper than many probes where the messages lie close together. They come sorted.

@@ -16,18 +16,19 @@ use crate::copies::Binding;
 impl Cluster for Memory {
     async fn join(&self, node: NodeId, profile: &Profile) -> Result<()> {
         self.call(|tables| {
-            let until = Some(tables.now.plus(NODE_RETENTION));
-            for (_, old) in
-                tables.nodes.iter_mut().filter(|(id, old)| **id != node && old.profile.app == profile.app)
-            {
-                if profile.solo {
-                    (old.beat.standing, old.until) = (Standing::Replaced, until);
-                }
+            let others = tables.nodes.iter().filter(|(id, old)| **id != node && old.profile.app == profile.app);
+            for old in Vec::from_iter(others.map(|(id, _)| *id).filter(|_| profile.solo)) {
+                tables.end_membership(old, Parting::ReplacedBy(node));
             }
             tables.declare(profile);
             let timeout = Duration::from_millis(profile.timeout_ms as u64);
             let beat = Beat { node, count: 0, timeout, standing: Standing::Active };
-            tables.nodes.entry(node).or_insert(NodeRow { beat, profile: profile.clone(), until: None });
+            if !tables.nodes.contains_key(&node) {
+                let (joined, vitals) = (tables.now, Vitals::default());
+                let row = NodeRow { beat, profile: profile.clone(), joined, vitals, offer: None, until: None };
+                tables.nodes.insert(node, row);
+                tables.log(node, "joined", &format!("as the process {}", profile.pid));
+            }
             Ok(())
         })
         .await
@@ -102,6 +103,19 @@ impl Cluster for Memory {
 }
 
 impl Tables {
+    /// Returns whether it was a member.
+    fn end_membership(&mut self, node: NodeId, parting: Parting) -> bool {
+        let member = self.is_member(node);
+        if member {
+            self.log(node, parting.event(), &parting.detail());
+        }
+        let standing = parting.standing();
+        if let Some(row) = self.nodes.get_mut(&node).filter(|_| member || standing == Standing::Replaced) {
+            (row.beat.standing, row.until, row.offer) = (standing, Some(self.now.plus(NODE_RETENTION)), None);
+        }
+        member
+    }
+
     fn declare(&mut self, profile: &Profile) {
         self.instances.definitions.extend(profile.definitions.iter().cloned());
         for address in &profile.handles {
@@ -157,15 +171,17 @@ struct MemoryPulse(Memory, NodeId);
 
 #[async_trait]
 impl Pulse for MemoryPulse {
-    async fn beat(&mut self, draining: bool) -> Result<Vec<Beat>> {
+    async fn beat(&mut self, draining: bool, vitals: &Vitals) -> Result<Vec<Beat>> {
         let node = self.1;
         self.0
             .call(|tables| {
-                if let Some(NodeRow { beat, .. }) =
+                if let Some(row) =
                     tables.nodes.get_mut(&node).filter(|r| r.beat.standing.is_member())
                 {
-                    beat.count += 1;
-                    beat.standing = if draining { Standing::Draining } else { Standing::Active };
+                    (row.beat.count, row.vitals) = (row.beat.count + 1, vitals.clone());
+                    if draining {
+                        row.beat.standing = Standing::Draining;
+                    }
                 }
                 Ok(tables.nodes.values().map(|row| row.beat).collect())
             })
@@ -173,20 +189,17 @@ impl Pulse for MemoryPulse {
     }
 
     async fn evict(&mut self, other: NodeId, count: Option<i64>) -> Result<bool> {
+        let parting = Parting::EvictedBy(self.1);
         self.0
             .call(|tables| {
-                let still =
-                    |beat: Beat| beat.standing.is_member() && count.is_none_or(|count| count == beat.count);
-                let Some(row) = tables.nodes.get_mut(&other).filter(|row| still(row.beat)) else {
-                    return Ok(false);
-                };
-                (row.beat.standing, row.until) = (Standing::Gone, Some(tables.now.plus(NODE_RETENTION)));
-                Ok(true)
+                let still = |row: &NodeRow| count.is_none_or(|count| count == row.beat.count);
+                Ok(tables.nodes.get(&other).is_some_and(still) && tables.end_membership(other, parting))
             })
             .await
     }
 
     async fn leave(&mut self) -> Result<()> {
-        self.evict(self.1, None).await.map(drop)
+        let node = self.1;
+        self.0.call(|tables| Ok(tables.end_membership(node, Parting::Left))).await.map(drop)
     }
 }

@@ -200,7 +200,7 @@ impl Tables {
 
     fn commit(&mut self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
         let outcomes = || steps.iter().flat_map(|step| &step.outcomes);
-        self.check_leases(outcomes().filter_map(|(receipt, _)| Some(receipt.keyed?.lease)))?;
+        self.check_leases(steps.iter().flat_map(Effects::leases))?;
         let mut freed = 0;
         for (receipt, outcome) in outcomes() {
             let lost = || faults::CLAIM_LOST.error("a message is no longer held by this node");

@@ -2,6 +2,7 @@
 //!
 //! It is bounded, and refuses a send when it is full. Its clock is tokio's, so a paused runtime controls it.
 
+mod agents;
 mod cluster;
 mod inspection;
 mod instances;

@@ -37,6 +37,7 @@ pub(super) struct Tables {
     pub nodes: BTreeMap<NodeId, NodeRow>,
     pub leases: BTreeMap<Lane, Slot>,
     pub instances: super::instances::InstanceTables,
+    pub agents: super::agents::AgentTables,
 }
 
 #[derive(Clone, Debug)]
@@ -60,6 +61,9 @@ pub(super) struct Hold {
 pub(super) struct NodeRow {
     pub beat: Beat,
     pub profile: Profile,
+    pub joined: Timestamp,
+    pub vitals: Vitals,
+    pub offer: Option<(i64, String)>,
     pub until: Option<Timestamp>,
 }
 
@@ -146,7 +150,7 @@ impl Tables {
         if leases.all(|lease| self.leases.get(&lease.slot).is_some_and(|slot| slot.lease == lease)) {
             return Ok(());
         }
-        Err(faults::MEMBERSHIP_LOST.error("a slot has passed to another node"))
+        Err(faults::MEMBERSHIP_LOST.error("a lease has passed to another node"))
     }
 
     /// Lets go of a row that has been taken out, and records why.
@@ -179,6 +183,7 @@ impl Tables {
             seen * RECORD_BYTES + replies.iter().map(|(_, (_, reply))| reply_bytes(reply)).sum::<usize>();
         let forgotten = |_: &_, node: &mut NodeRow| node.until.is_some_and(|until| until <= now);
         let nodes = self.nodes.extract_if(.., forgotten).take(limit).count();
+        self.end_leases("", |tables, slot| slot.owner.is_some_and(|node| !tables.nodes.contains_key(&node)));
         let old = self.removals.iter().take_while(|removal| removal.at <= now.minus(REMOVAL_RETENTION));
         let removals = old.take(limit).count();
         self.removals.drain(..removals);

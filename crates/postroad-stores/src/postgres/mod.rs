@@ -38,6 +38,13 @@ static DIALECT: Dialect = Dialect {
             // A build without it would run a call, and never tell its instance.
             compatible: false,
         },
+        Migration {
+            version: 3,
+            up: include_str!("../../migrations/postgres/0003_agents.up.sql"),
+            down: include_str!("../../migrations/postgres/0003_agents.down.sql"),
+            // A build without it would undo an order to drain.
+            compatible: false,
+        },
     ],
     // `create schema if not exists` needs the right to create one even where it exists.
     bootstrap: "do $$ begin

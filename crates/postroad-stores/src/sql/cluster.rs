@@ -8,10 +8,12 @@ use async_trait::async_trait;
 use postroad_core::store::*;
 use postroad_core::{Lane, NodeId, Result, faults};
 
+use super::agents::log;
 use super::{Access, MEMBERS, Session, SqlStore, columns, params};
 
 /// The stored number of a standing is its place here.
 const STANDINGS: [Standing; 4] = [Standing::Active, Standing::Draining, Standing::Gone, Standing::Replaced];
+const BRIEFLY: Duration = Duration::from_millis(10);
 
 impl SqlStore {
     /// A failure is only reported: the fence keeps the node's commits out, if not its locks.
@@ -22,14 +24,21 @@ impl SqlStore {
         }
     }
 
-    async fn end_membership(&self, node: NodeId, count: Option<i64>, standing: Standing) -> Result<bool> {
+    async fn end_membership(&self, node: NodeId, count: Option<i64>, parting: Parting) -> Result<bool> {
         let mut session = self.driver.session(Access::Write).await?;
         let until = session.now().await?.plus(NODE_RETENTION);
-        let sql = "update postroad.nodes set standing = $3, until = $4
-                   where id = $1 and standing < $3 and beats = coalesce($2, beats)";
-        let ended = session.execute(sql, params![node, count, standing as i64, until]).await?;
+        let sql = "update postroad.nodes set standing = $3, until = $4, offered = null, offer = null
+                   where id = $1 and standing < $3 and beats = coalesce($2, beats) and (until is null) = $5";
+        let standing = parting.standing() as i64;
+        let ended = session.execute(sql, params![node, count, standing, until, true]).await? == 1;
+        if ended {
+            log(&mut *session, node, parting.event(), &parting.detail()).await?;
+        } else {
+            // One that has gone already can still be replaced, which keeps it from joining again.
+            session.execute(sql, params![node, count, standing, until, false]).await?;
+        }
         session.finish(None).await?;
-        Ok(ended == 1)
+        Ok(ended)
     }
 }
 
@@ -42,7 +51,7 @@ impl Cluster for SqlStore {
             let sql = "select id from postroad.nodes where id <> $1 and standing < 3 and (app = $2 or $3)";
             for old in self.query(Access::Read, sql, params![node, &*profile.app, only_node]).await? {
                 self.disconnect(old).await;
-                self.end_membership(old, None, Standing::Replaced).await?;
+                self.end_membership(old, None, Parting::ReplacedBy(node)).await?;
             }
         }
         let mut session = self.driver.session(Access::Patient).await?;
@@ -54,15 +63,17 @@ impl Cluster for SqlStore {
                        where id <> $1 and standing < 2 and app = $2";
             session.execute(sql, params![node, &*profile.app, until]).await?;
         }
-        let sql = "insert into postroad.nodes (id, timeout_ms, app, profile) values ($1, $2, $3, $4)
-                   on conflict (id) do nothing";
+        let sql = "insert into postroad.nodes (id, timeout_ms, app, profile, joined)
+                   values ($1, $2, $3, $4, postroad.now()) on conflict (id) do nothing";
         let json = serde_json::to_string(profile).unwrap_or_default();
-        session.execute(sql, params![node, profile.timeout_ms, &*profile.app, &*json]).await?;
+        if session.execute(sql, params![node, profile.timeout_ms, &*profile.app, &*json]).await? == 1 {
+            log(&mut *session, node, "joined", &format!("as the process {}", profile.pid)).await?;
+        }
         session.finish(None).await
     }
 
     fn pulse(&self, node: NodeId) -> Box<dyn Pulse> {
-        Box::new(SqlPulse { store: Self { driver: self.driver.clone().line(), ..self.clone() }, node })
+        Box::new(SqlPulse { store: Self { driver: self.driver.clone().line(), ..self.clone() }, node, told: None })
     }
 
     async fn members(&self) -> Result<Vec<(NodeId, Profile)>> {
@@ -178,16 +189,23 @@ async fn declare(session: &mut (dyn Session + '_), profile: &Profile) -> Result<
 struct SqlPulse {
     store: SqlStore,
     node: NodeId,
+    told: Option<Vitals>,
 }
 
 #[async_trait]
 impl Pulse for SqlPulse {
-    async fn beat(&mut self, draining: bool) -> Result<Vec<Beat>> {
-        // On SQLite a file lock proves the node alive, and a write would wait behind any long step.
+    async fn beat(&mut self, draining: bool, vitals: &Vitals) -> Result<Vec<Beat>> {
+        let sql = "update postroad.nodes set beats = beats + 1, vitals = $3,
+                   standing = case when $2 then 1 else standing end where id = $1 and standing < 2";
+        let json = serde_json::to_string(vitals).unwrap_or_default();
         if self.store.driver.dialect().kind != StoreKind::Sqlite {
-            let sql =
-                "update postroad.nodes set beats = beats + 1, standing = $2 where id = $1 and standing < 2";
-            self.store.execute(sql, params![self.node, i64::from(draining)]).await?;
+            self.store.execute(sql, params![self.node, draining, &*json]).await?;
+        } else if self.told.as_ref().is_none_or(|told| !told.tells_the_same(vitals)) {
+            // A file lock proves the node alive, so it writes only news, and does not wait behind a long step.
+            let params = params![self.node, draining, &*json];
+            if let Ok(Ok(_)) = tokio::time::timeout(BRIEFLY, self.store.execute(sql, params)).await {
+                self.told = Some(vitals.clone());
+            }
         }
         let sql = "select id, beats, timeout_ms, standing from postroad.nodes order by id";
         let rows = self.store.query::<(_, _, _, usize)>(Access::Read, sql, &[]).await?;
@@ -208,10 +226,10 @@ impl Pulse for SqlPulse {
         }
         // First, since it may be frozen with its own row locked, and this node may die in between.
         self.store.disconnect(other).await;
-        self.store.end_membership(other, count, Standing::Gone).await
+        self.store.end_membership(other, count, Parting::EvictedBy(self.node)).await
     }
 
     async fn leave(&mut self) -> Result<()> {
-        self.store.end_membership(self.node, None, Standing::Gone).await.map(drop)
+        self.store.end_membership(self.node, None, Parting::Left).await.map(drop)
     }
 }

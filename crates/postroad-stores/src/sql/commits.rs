@@ -129,8 +129,7 @@ async fn commit(mut session: Box<dyn Session>, node: NodeId, steps: &[Effects]) 
         withdrawals::withdraw(&mut *session, &changes.withdrawn).await?;
     }
 
-    let leases = outcomes().filter_map(|(receipt, _)| receipt.keyed).map(|keyed| keyed.lease);
-    session.finish(Some(&Fence::new(node, removed, leases))).await?;
+    session.finish(Some(&Fence::new(node, removed, steps.iter().flat_map(Effects::leases)))).await?;
     Ok(sent)
 }
 

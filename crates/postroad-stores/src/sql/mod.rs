@@ -4,6 +4,7 @@
 //! the connections, and supplies the three things that must be its own to be fast: the read, the insert
 //! and the fence.
 
+mod agents;
 mod changes;
 mod cluster;
 mod commits;

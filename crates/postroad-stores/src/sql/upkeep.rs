@@ -68,13 +68,12 @@ impl Upkeep for SqlStore {
 
     async fn sweep(&self, limit: usize) -> Result<usize> {
         let now = self.now().await?;
-        let mut most = self.sweep_instances(now, limit).await?;
+        let mut most = self.sweep_instances(now, limit).await?.max(self.sweep_nodes(now, limit).await?);
         for (table, key, time, before) in [
             ("correlations", "id", "until", now),
             ("parked", "seq", "until", now),
             ("seen", "id", "until", now),
             ("replies", "id", "until", now),
-            ("nodes", "id", "until", now),
             ("removals", "seq", "due", now.minus(REMOVAL_RETENTION)),
         ] {
             // As an array, or the planner may scan the whole table and run the subquery for each row.

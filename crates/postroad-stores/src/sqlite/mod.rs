@@ -37,6 +37,13 @@ static DIALECT: Dialect = Dialect {
             // A build without it would run a call, and never tell its instance.
             compatible: false,
         },
+        Migration {
+            version: 3,
+            up: include_str!("../../migrations/sqlite/0003_agents.up.sql"),
+            down: include_str!("../../migrations/sqlite/0003_agents.down.sql"),
+            // A build without it would undo an order to drain.
+            compatible: false,
+        },
     ],
     bootstrap: "create table if not exists postroad_migrations (
     version integer primary key, checksum text not null, compatible integer not null

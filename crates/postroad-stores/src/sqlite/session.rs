@@ -164,7 +164,7 @@ impl<'c> SqliteSession<'c> {
             let rows = session.query::<(Lane, i64)>(sql, params![&slots[..]]).await?;
             let held: BTreeSet<_> = rows.into_iter().map(|(slot, epoch)| Lease { slot, epoch }).collect();
             if !fence.leases.iter().all(|lease| held.contains(lease)) {
-                return Err(faults::MEMBERSHIP_LOST.error("a slot has passed to another node"));
+                return Err(faults::MEMBERSHIP_LOST.error("a lease has passed to another node"));
             }
         }
         if fence.removed.is_empty() {

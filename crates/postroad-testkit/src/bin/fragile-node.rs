@@ -20,7 +20,7 @@ async fn handle(message: Fragile, step: &mut Step) -> Result {
 #[tokio::main]
 async fn main() -> Result {
     let url = std::env::args().nth(1).ok_or("give the store's URL")?;
-    let node = App::new("fragile").solo().handle(handle).start(url).await?;
+    let node = App::new("fragile").mode(postroad::Mode::Solo).handle(handle).start(url).await?;
     node.until_idle().await?;
     println!("{}", node.bus().metrics().faults(postroad::faults::STEP_PANICKED));
     Ok(node.shutdown().await?)

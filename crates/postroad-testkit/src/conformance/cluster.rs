@@ -11,7 +11,7 @@ use super::*;
 use crate::eventually;
 
 async fn standings(rig: &Rig) -> Vec<Standing> {
-    rig.pulse(NodeId(99)).beat(false).await.unwrap().iter().map(|beat| beat.standing).collect()
+    rig.pulse(NodeId(99)).beat(false, &Vitals::default()).await.unwrap().iter().map(|beat| beat.standing).collect()
 }
 
 pub async fn a_node_is_a_member_from_joining_to_leaving(rig: Rig) {
@@ -21,13 +21,13 @@ pub async fn a_node_is_a_member_from_joining_to_leaving(rig: Rig) {
         assert_eq!(rig.members().await.unwrap(), [(node, joined.clone())]);
     }
     let mut pulse = rig.pulse(node);
-    let beat = pulse.beat(false).await.unwrap()[0];
+    let beat = pulse.beat(false, &Vitals::default()).await.unwrap()[0];
     assert_eq!(beat, Beat { node, timeout: Duration::from_secs(10), standing: Standing::Active, ..beat });
     pulse.leave().await.unwrap();
     pulse.leave().await.unwrap();
     // Neither a join that is repeated late nor a beat brings it back.
     rig.join(node, &joined).await.unwrap();
-    assert_eq!(pulse.beat(false).await.unwrap(), [Beat { standing: Standing::Gone, ..beat }]);
+    assert_eq!(pulse.beat(false, &Vitals::default()).await.unwrap(), [Beat { standing: Standing::Gone, ..beat }]);
     assert_eq!(rig.members().await.unwrap(), []);
 }
 
@@ -101,10 +101,10 @@ pub async fn a_listener_hears_announcements_or_says_that_it_cannot(rig: Rig) {
 pub async fn beats_are_counted_and_tell_who_is_draining(rig: Rig) {
     rig.member(A).await;
     rig.member(B).await;
-    rig.pulse(B).beat(false).await.unwrap();
+    rig.pulse(B).beat(false, &Vitals::default()).await.unwrap();
     let beat = |node, count, standing| Beat { node, count, timeout: Duration::from_secs(10), standing };
     let expected = [beat(A, 0, Standing::Active), beat(B, 2, Standing::Draining)];
-    assert_eq!(rig.pulse(B).beat(true).await.unwrap(), expected);
+    assert_eq!(rig.pulse(B).beat(true, &Vitals::default()).await.unwrap(), expected);
     assert_eq!(rig.members().await.unwrap().len(), 2);
 }
 
@@ -113,13 +113,13 @@ pub async fn a_node_is_evicted_only_if_its_count_stood_still(rig: Rig) {
     let silent = Entropy::default().node_id();
     rig.member(silent).await;
     rig.member(A).await;
-    rig.pulse(silent).beat(false).await.unwrap();
+    rig.pulse(silent).beat(false, &Vitals::default()).await.unwrap();
     let mut pulse = rig.pulse(A);
     assert!(!pulse.evict(silent, Some(0)).await.unwrap());
     assert_eq!(standings(&rig).await, [Standing::Active; 2]);
     assert!(pulse.evict(silent, Some(1)).await.unwrap());
     assert!(!pulse.evict(silent, None).await.unwrap() && !pulse.evict(B, None).await.unwrap());
-    assert_eq!(pulse.beat(false).await.unwrap()[1].standing, Standing::Gone);
+    assert_eq!(pulse.beat(false, &Vitals::default()).await.unwrap()[1].standing, Standing::Gone);
 }
 
 pub async fn a_solo_node_replaces_only_the_nodes_of_its_app(rig: Rig) {

@@ -3,6 +3,7 @@
 //! A case is an `async fn(Rig)` that calls the contract directly, with no engine. [`conformance!`] lists them,
 //! and makes a test of each for one [`Target`].
 
+pub mod agents;
 pub mod cluster;
 pub mod commits;
 pub mod holds;
@@ -33,6 +34,10 @@ macro_rules! conformance {
                 a_solo_node_replaces_only_the_nodes_of_its_app
                 of_solo_nodes_that_start_together_one_stays
                 racing_nodes_lease_each_slot_once
+            }
+            agents {
+                racing_nodes_get_each_name_once_and_a_dead_nodes_names_are_free
+                a_glance_shows_vitals_offers_and_an_order_to_drain
             }
         );
     };
@@ -111,6 +116,13 @@ macro_rules! conformance {
                 a_superseded_timer_leaves_no_record_and_a_resent_dead_letter_does
                 a_withdrawn_call_is_removed_unless_a_node_may_be_running_it
                 a_withdrawn_call_that_a_dead_node_held_may_have_run
+            }
+            agents {
+                a_commit_under_an_old_token_is_refused_however_the_lease_ended
+                no_token_is_given_after_the_last
+                only_the_leader_places_and_marks_outlast_an_agent
+                the_node_log_is_bounded_and_can_be_emptied
+                a_backlog_is_counted_up_to_a_limit_and_has_an_age
             }
             inspection {
                 depths_count_each_message_once

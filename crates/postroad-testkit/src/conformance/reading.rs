@@ -107,7 +107,7 @@ pub async fn claims_of_a_member_are_passed_over(rig: Rig) {
     let (mut a, mut b) = (rig.member(A).await, rig.member(B).await);
     rig.post(["1", "2", "3"].map(letter)).await;
     assert_eq!(bodies(&a.claim(2).await), ["1", "2"]);
-    rig.pulse(A).beat(true).await.unwrap();
+    rig.pulse(A).beat(true, &Vitals::default()).await.unwrap();
     assert_eq!(bodies(&b.claim(5).await), ["3"]);
     assert_eq!(a.claim(5).await, []);
 }

@@ -105,7 +105,7 @@ pub async fn a_sweep_removes_each_kind_of_record_when_its_time_is_up(rig: Rig) {
         [rig.sweep(2).await.unwrap(), rig.sweep(2).await.unwrap(), rig.sweep(2).await.unwrap()]
     };
     let left = async || {
-        let nodes = rig.pulse(B).beat(false).await.unwrap().len();
+        let nodes = rig.pulse(B).beat(false, &Vitals::default()).await.unwrap().len();
         (nodes, rig.replies(&[request]).await.unwrap().len(), rig.reasons().await.len())
     };
     assert_eq!((sweeps(0).await, left().await), ([0, 0, 0], (2, 1, 3)));

@@ -17,4 +17,5 @@ mod wraparound;
 
 pub use pgbouncer::PgBouncer;
 pub use postgres::Postgres;
+pub use programs::faketime;
 pub use proxy::Proxy;

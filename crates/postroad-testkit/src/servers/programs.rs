@@ -27,6 +27,12 @@ pub(super) fn pgbouncer() -> Option<PathBuf> {
     candidates(variable, usual).find(|file| file.is_file()).or_else(|| skip("PgBouncer", variable))
 }
 
+/// The library to preload into a process whose clock is to be wrong.
+pub fn faketime() -> Option<PathBuf> {
+    let variable = "POSTROAD_TEST_FAKETIME";
+    candidates(variable, [].into_iter()).find(|file| file.is_file()).or_else(|| skip("libfaketime", variable))
+}
+
 pub(super) fn openssl() -> Option<PathBuf> {
     // The system's comes first, because the server's user cannot run one from root's home folder.
     let mut files = ["/usr/bin".into()].into_iter().chain(path()).map(|folder| folder.join("openssl"));

@@ -2,8 +2,10 @@
 //!
 //! While a workload is sent, nodes crash, restart, pause and lose calls or their answers. Then the faults
 //! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3,
-//! as is how each saga and workflow ended, and what a schedule sent.
+//! as is how each saga and workflow ended, and what a schedule sent. Agents write
+//! all the while, and their commits are checked against G6.
 
+mod agents;
 mod instances;
 mod ledger;
 mod link;
@@ -45,6 +47,7 @@ struct World {
     store: Memory,
     entropy: Entropy,
     ledger: Arc<Ledger>,
+    writes: Arc<agents::Writes>,
 }
 
 impl World {
@@ -56,6 +59,7 @@ impl World {
     async fn start(&self, old_build: bool) -> (Node, Arc<Link>) {
         let link = Arc::new(Link::new(&self.entropy));
         let app = instances::define(workload::app(&self.ledger, &link, old_build), &self.ledger, &link);
+        let app = agents::define(app, &self.writes, &link, old_build);
         let node = app.start_on(Arc::new(self.store.through(link.clone())), self.entropy.clone()).await;
         link.set_lossy(true);
         (node.expect("a node starts on a sound link"), link)
@@ -73,7 +77,8 @@ impl World {
 
 async fn simulate(seed: u64) -> Report {
     let store = Memory::new(usize::MAX, Timestamp::from(1_800_000_000_000_000));
-    let world = Arc::new(World { store, entropy: Entropy::seeded(seed), ledger: Arc::new(Ledger::new()) });
+    let (ledger, writes) = (Arc::new(Ledger::new()), Arc::default());
+    let world = Arc::new(World { store, entropy: Entropy::seeded(seed), ledger, writes });
     let mut nodes = Vec::new();
     for index in 0..NODES {
         nodes.push(world.start(index == 0).await);
@@ -92,7 +97,10 @@ async fn simulate(seed: u64) -> Report {
                 nodes[index].1.pause(Duration::from_millis(world.below(20_000)));
                 pauses += 1;
             }
-            2 => drop(world.store.replay(&Filter::default(), 3).await),
+            2 => {
+                drop(world.store.replay(&Filter::default(), 3).await);
+                agents::meddle(&world).await;
+            }
             kind => {
                 let (node, link) = std::mem::replace(&mut nodes[index], world.start(index == 0).await);
                 if kind == 3 {
@@ -133,5 +141,6 @@ async fn simulate(seed: u64) -> Report {
     let removals = world.store.removals(&Filter::default(), usize::MAX).await.expect("removals");
     violations.extend(world.ledger.check(&removals));
     violations.extend(outcomes::check(&world.store, &world.ledger.deeds()).await);
-    Report { trace: world.ledger.trace(), crashes, pauses, violations }
+    violations.extend(agents::check(&world).await);
+    Report { trace: [world.ledger.trace(), world.writes.trace()].concat(), crashes, pauses, violations }
 }

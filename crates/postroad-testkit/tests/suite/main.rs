@@ -1,5 +1,6 @@
 //! Every test that needs a store or a process, in one binary so that it links once.
 
+mod agents;
 mod commands;
 mod databases;
 mod engine;

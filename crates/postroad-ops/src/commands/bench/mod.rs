@@ -1,5 +1,6 @@
 //! `postroad bench`: measures a store in a scratch schema or file, on default settings, and checks its counts.
 
+mod agents;
 mod ballast;
 #[cfg(feature = "postgres")]
 mod floor;
@@ -37,6 +38,8 @@ enum Scenario {
     Workflow,
     /// Timers that are all due at one instant
     Timers,
+    /// Agents: planned for 50 nodes, then started on 3, and what the steady cluster writes
+    Agents,
 }
 
 impl Scenario {
@@ -48,7 +51,7 @@ impl Scenario {
 #[derive(Debug, clap::Args)]
 pub(super) struct Bench {
     scenario: Scenario,
-    /// How many messages, or instances [default: enough for a few seconds]
+    /// How many messages, instances or agents [default: enough for a few seconds]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
     messages: Option<u32>,
     /// On PostgreSQL, also measure bare SQL doing the same job
@@ -73,6 +76,12 @@ struct Figures {
     /// How many expired instances were removed meanwhile.
     #[serde(skip_serializing_if = "Option::is_none")]
     removed: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    plan_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    start_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    writes_per_heartbeat: Option<f64>,
     /// Of the whole process, where the system tells.
     #[serde(skip_serializing_if = "Option::is_none")]
     peak_memory_mib: Option<u64>,
@@ -80,7 +89,11 @@ struct Figures {
 
 impl std::fmt::Display for Figures {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let unit = if self.scenario.is_some_and(Scenario::has_instances) { "instances" } else { "messages" };
+        let unit = match self.scenario {
+            Some(Scenario::Saga | Scenario::Workflow) => "instances",
+            Some(Scenario::Agents) => "agents",
+            _ => "messages",
+        };
         write!(f, "{} {unit}", self.messages)?;
         if let Some(rate) = self.per_second {
             write!(f, ", {rate} a second")?;
@@ -90,6 +103,12 @@ impl std::fmt::Display for Figures {
         }
         if let Some((p50, p99)) = self.p50_ms.zip(self.p99_ms) {
             write!(f, ", p50 {p50} ms, p99 {p99} ms")?;
+        }
+        if let Some((plan, start)) = self.plan_ms.zip(self.start_ms) {
+            write!(f, ", planned in {plan} ms, all running and spread after {start} ms")?;
+        }
+        if let Some(writes) = self.writes_per_heartbeat {
+            write!(f, ", then {writes} writes a heartbeat")?;
         }
         if let Some(removed) = self.removed {
             write!(f, ", {removed} expired ones removed meanwhile")?;
@@ -123,8 +142,8 @@ impl Bench {
 
     async fn measure(&self, store: &StoreOptions, progress: &indicatif::ProgressBar) -> Result<Figures> {
         let kind = store.kind()?;
-        if self.floor && (kind != StoreKind::Postgres || self.scenario == Scenario::Latency) {
-            return Err("--floor needs a PostgreSQL store, and a scenario other than latency".into());
+        if self.floor && (kind != StoreKind::Postgres || matches!(self.scenario, Scenario::Latency | Scenario::Agents)) {
+            return Err("--floor needs a PostgreSQL store, and a scenario other than latency or agents".into());
         }
         if !(self.ballast.is_empty() || self.scenario.has_instances()) {
             return Err("--finished, --expired and --timers are for the scenarios saga and workflow".into());
@@ -132,6 +151,7 @@ impl Bench {
         let usual = match (self.scenario, kind) {
             (Scenario::Saga | Scenario::Workflow, _) => 30_000,
             (Scenario::Timers, _) => 100_000,
+            (Scenario::Agents, _) => 10_000,
             (Scenario::Latency, _) => 500,
             (Scenario::Drain | Scenario::Keyed, StoreKind::Postgres) => 500_000,
             (Scenario::Drain | Scenario::Keyed, _) => 200_000,

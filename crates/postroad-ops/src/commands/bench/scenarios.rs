@@ -12,7 +12,7 @@ use postroad_stores::Scratch;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::{Ballast, Figures, Result, Scenario, instances, per_second};
+use super::{Ballast, Figures, Result, Scenario, agents, instances, per_second};
 
 pub(super) const DAY: Duration = Duration::from_secs(86_400);
 const KEYS: usize = 10_000;
@@ -120,6 +120,7 @@ pub(super) async fn run(
     progress.set_length(messages as u64);
     let figures = match scenario {
         Scenario::Send => send(&bus, messages, progress).await,
+        Scenario::Agents => agents::run(scratch, &bus, messages, progress).await,
         Scenario::Saga | Scenario::Workflow => {
             instances::run(scenario, scratch, &bus, (messages, ballast), progress).await
         }

@@ -18,6 +18,8 @@ async fn every_benchmark_gives_its_figures_and_leaves_nothing_behind(store: Test
     let laden =
         postroad(&store, "bench saga --messages 20 --finished 30 --expired 40 --timers 50 --json").await;
     assert!([0, 40].contains(&laden.object()["removed"].as_u64().unwrap()));
+    let agents = postroad(&store, "bench agents --messages 300 --json").await.object();
+    assert!(agents["plan_ms"].is_f64() && agents["writes_per_heartbeat"].is_f64() != floor.is_empty());
     let latency = postroad(&store, "bench latency --messages 20 --json").await.object();
     assert!(latency["p50_ms"].as_f64().unwrap() <= latency["p99_ms"].as_f64().unwrap());
 

@@ -28,6 +28,9 @@ async fn a_command_that_only_reads_creates_no_store(store: TestStore) {
         "queues pause q",
         "sagas list",
         "schedules pause s",
+        "nodes",
+        "agents list",
+        "tokens repair --yes",
     ] {
         postroad(&store, words).await.ended(1, fault);
     }

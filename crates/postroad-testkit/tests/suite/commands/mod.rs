@@ -2,13 +2,14 @@
 
 mod benchmarks;
 mod catalog;
+mod cluster;
 mod conventions;
 mod dead_letters;
 #[cfg(unix)]
 mod examples;
 mod instances;
 mod migrating;
-mod programs;
+pub mod programs;
 mod queues;
 mod races;
 mod schedules;

@@ -11,3 +11,4 @@ mod nodes;
 mod simulation;
 mod timers;
 mod transactions;
+pub mod wire;

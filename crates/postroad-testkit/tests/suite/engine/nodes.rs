@@ -7,13 +7,13 @@ use std::time::Duration;
 use postroad::{App, Failure, Message, Node, Outgoing, Result, Step, faults};
 use postroad_core::store::{Cluster, Wake};
 use postroad_core::{Entropy, Timestamp};
-use postroad_stores::memory::{Memory, Network};
 use postroad_testkit::{TestStore, eventually, on_stores};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::lab::*;
+use super::wire::{memory, start_wired};
 
 on_stores! { [Memory, Sqlite, Postgres]:
     crashes_do_not_count_against_a_paused_queue,
@@ -30,32 +30,6 @@ on_stores! { [Sqlite, Postgres]:
 on_stores! { [Postgres]:
     an_evicted_node_loses_its_locks_commits_nothing_and_joins_again,
     a_handler_that_never_gives_up_its_thread_is_reported_and_its_work_runs_again,
-}
-
-/// A connection that can be frozen, or be down.
-#[derive(Debug, Default)]
-struct Wire {
-    frozen: watch::Sender<bool>,
-    down: watch::Sender<bool>,
-}
-
-#[async_trait::async_trait]
-impl Network for Wire {
-    async fn cross(&self) -> Result<(), postroad::Error> {
-        drop(self.frozen.subscribe().wait_for(|frozen| !frozen).await);
-        sleep(Duration::from_millis(1)).await;
-        if *self.down.borrow() { Err(faults::STORE_UNAVAILABLE.error("it is down")) } else { Ok(()) }
-    }
-}
-
-fn memory() -> Memory {
-    Memory::new(usize::MAX, Timestamp::default())
-}
-
-async fn start_wired(app: App, store: &Memory) -> (Node, Arc<Wire>) {
-    thread_local!(static NODES: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
-    let (wire, seed) = (Arc::new(Wire::default()), NODES.replace(NODES.get() + 1));
-    (app.start_on(Arc::new(store.through(wire.clone())), Entropy::seeded(seed)).await.unwrap(), wire)
 }
 
 fn one_of_each_kind(acts: &[Act]) -> [Outgoing; 2] {
@@ -119,7 +93,7 @@ async fn a_paused_node_cannot_commit_after_its_work_is_recovered() {
 #[tokio::test(start_paused = true)]
 async fn a_solo_node_survives_a_long_pause() {
     let (lab, store) = (Lab::new(), memory());
-    let (node, wire) = start_wired(lab.app().solo(), &store).await;
+    let (node, wire) = start_wired(lab.app().mode(postroad::Mode::Solo), &store).await;
     let pause = async |n| {
         wire.frozen.send_replace(true);
         sleep(Duration::from_secs(600)).await;
@@ -178,7 +152,7 @@ async fn many_random_crashes_dead_letter_nothing() {
         Ok(())
     }
     let (store, random) = (memory(), Entropy::seeded(1));
-    let start = async || start_wired(App::new("lab").solo().handle(slow), &store).await.0;
+    let start = async || start_wired(App::new("lab").mode(postroad::Mode::Solo).handle(slow), &store).await.0;
     let mut node = start().await;
     let messages = (0..3_000)
         .map(|n| if n % 2 == 0 { Slow.into() } else { Outgoing::new(&Slow).key((n % 99).to_string()) });
@@ -261,7 +235,7 @@ async fn steps_that_outlast_the_drain_are_released_at_no_cost(store: TestStore) 
 
 async fn a_solo_node_recovers_the_work_of_a_crashed_one_as_it_starts(store: TestStore) {
     let lab = Lab::new();
-    let app = lab.app().solo().heartbeat(AGES, AGES * 3);
+    let app = lab.app().mode(postroad::Mode::Solo).heartbeat(AGES, AGES * 3);
     let node = start(app.clone(), &store).await;
     let handle = node.bus().store().clone();
     node.bus().send_all(one_of_each_kind(&[Act::First(vec![Act::Wait(1)])])).await.unwrap();
@@ -275,10 +249,10 @@ async fn a_solo_node_recovers_the_work_of_a_crashed_one_as_it_starts(store: Test
 
 async fn a_new_solo_node_fences_the_old_one_which_stops(store: TestStore) {
     let lab = Lab::new();
-    let old = start(lab.app().solo(), &store).await;
+    let old = start(lab.app().mode(postroad::Mode::Solo), &store).await;
     old.bus().send_all(one_of_each_kind(&[Act::First(vec![Act::Wait(1), Act::Send(66)])])).await.unwrap();
     eventually("both are running", async || lab.order().len() == 2).await;
-    let new = start(lab.app().solo(), &store).await;
+    let new = start(lab.app().mode(postroad::Mode::Solo), &store).await;
     new.until_idle().await.unwrap();
     lab.open(1);
     assert!(old.stopped().await.unwrap_err().is(faults::NODE_REPLACED));
@@ -392,7 +366,7 @@ async fn crashes_do_not_count_against_a_paused_queue(store: TestStore) {
     bus.send(job(1, []).key("k")).await.unwrap();
     let slots: Vec<_> = postroad_core::Lane::slots("lab").collect();
     for _ in 0..3 {
-        let node = start(Lab::new().app().solo(), &store).await;
+        let node = start(Lab::new().app().mode(postroad::Mode::Solo), &store).await;
         let handle = node.bus().store().clone();
         eventually("it has the slots", async || handle.slots(&slots).await.unwrap()[0].owner.is_some()).await;
         node.crash().await;

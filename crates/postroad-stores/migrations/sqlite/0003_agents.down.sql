@@ -1,0 +1,10 @@
+drop table postroad_node_log;
+drop table postroad_agents;
+drop table postroad_tokens;
+delete from postroad_leases where app is not null;
+drop index postroad_leases_app;
+alter table postroad_leases drop column app;
+alter table postroad_nodes drop column joined;
+alter table postroad_nodes drop column vitals;
+alter table postroad_nodes drop column offer;
+alter table postroad_nodes drop column offered;

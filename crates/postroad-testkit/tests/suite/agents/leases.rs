@@ -1,0 +1,77 @@
+//! Users' own leases.
+
+use std::time::Duration;
+
+use postroad::{App, faults};
+use postroad_core::store::Agents;
+use postroad_testkit::{TestStore, eventually, on_stores};
+
+use super::crew::*;
+use crate::engine::lab::start;
+use crate::engine::wire::{memory, start_wired};
+
+on_stores! { [Memory, Sqlite, Postgres]: a_lease_has_one_holder_even_in_one_process_and_its_token_grows }
+
+async fn a_lease_has_one_holder_even_in_one_process_and_its_token_grows(store: TestStore) {
+    let node = start(App::new("crew"), &store).await;
+    let bus = node.bus();
+    let asked = futures_util::future::join_all((0..20).map(|_| bus.lease("report"))).await;
+    let [first] = Vec::from_iter(asked.into_iter().filter_map(Result::unwrap)).try_into().unwrap();
+    assert_eq!((first.uri(), first.name(), first.is_held()), ("lease://report", "report", true));
+    let kept = (*first).clone();
+    first.release().await;
+    assert!(kept.begin().await.unwrap_err().is(faults::LEASE_LOST));
+
+    let second = bus.lease("report").await.unwrap().unwrap();
+    assert!(second.token() > kept.token());
+    drop(second);
+    eventually("a dropped guard is released", async || bus.lease("report").await.unwrap().is_some()).await;
+    assert!(bus.lease("").await.unwrap_err().is(faults::INVALID_MESSAGE));
+
+    let (last, bus) = (bus.lease("last").await.unwrap().unwrap(), bus.clone());
+    node.shutdown().await.unwrap();
+    assert!(!last.is_held() && bus.lease("report").await.unwrap_err().is(faults::NO_NODE));
+    last.release().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_passes_on_only_after_its_holder_has_been_told() {
+    let store = memory();
+    let (a, wire) = start_wired(App::new("crew"), &store).await;
+    let (b, _) = start_wired(App::new("crew"), &store).await;
+    let held = a.bus().lease("x").await.unwrap().unwrap();
+    seconds(600).await;
+    assert!(held.is_held() && b.bus().lease("x").await.unwrap().is_none());
+
+    wire.down.send_replace(true);
+    held.stopping().await;
+    assert!(b.bus().lease("x").await.unwrap().is_none());
+    assert!(a.bus().lease("y").await.unwrap_err().is_transient());
+    seconds(10).await;
+    assert!(b.bus().lease("x").await.unwrap().unwrap().token() > held.token());
+    held.release().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_whose_answer_is_lost_or_unwanted_is_released() {
+    let store = memory();
+    let (node, wire) = start_wired(App::new("crew"), &store).await;
+    seconds(5).await;
+    let holder = async || store.board("crew", None).await.unwrap().holder("lease://x");
+    let lose_the_answer = async {
+        while holder().await.is_none() {
+            tokio::time::sleep(Duration::from_micros(100)).await;
+        }
+        wire.down.send_replace(true);
+    };
+    // A call crosses the wire twice, a millisecond each time. This one comes between the two.
+    let (asked, ()) = tokio::join!(node.bus().lease("x"), lose_the_answer);
+    drop(asked);
+    wire.down.send_replace(false);
+    seconds(5).await;
+    assert_eq!(holder().await, None);
+
+    assert!(tokio::time::timeout(Duration::from_millis(1), node.bus().lease("x")).await.is_err());
+    seconds(5).await;
+    assert_eq!((holder().await, store.glance("crew").await.unwrap().token), (None, 3));
+}
