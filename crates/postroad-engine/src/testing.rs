@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use postroad_core::store::{Filter, Outlook, Shelf, StoreKind, Wake};
-use postroad_core::{Letter, MessageId, Meta, Monitor, Result, faults, lock};
+use postroad_core::{Counter, Letter, MessageId, Meta, Monitor, Result, faults, lock};
 use postroad_stores::{Scratch, StoreOptions};
 use tokio::sync::Notify;
 
@@ -69,6 +69,8 @@ pub(crate) struct Probe {
     /// The types whose next step is to crash, each with its former names.
     crashes: Mutex<Vec<Vec<&'static str>>>,
     crashed: Notify,
+    /// The node has nothing in hand, so it is worth asking the store whether all is done.
+    pub quiet: Notify,
     turns: AtomicU64,
     /// The time on the store's clock after the last leap, in microseconds.
     pub leapt_to: AtomicI64,
@@ -196,6 +198,8 @@ impl Harness {
             // First, since the node may find what the leap makes due before it is told.
             self.probe.leapt_to.store(store.now().await?.plus(leap).micros(), Relaxed);
             store.shift_clock(micros as i64).await?;
+            // Sooner than the scheduler would, and so that the read that follows is not in vain.
+            self.bus.0.monitor.count(Counter::TimersFired, store.fire(1_000).await?.count);
             node.bus().0.signals.wake(Wake::TIMERS | Wake::HOLDS | Wake::MESSAGES);
         }
     }

@@ -148,6 +148,11 @@ impl Dispatcher {
         self.start_steps();
         self.start_commits();
         self.start_call(now);
+        if let Some(probe) =
+            self.context.probe.as_ref().filter(|_| !self.fetcher.asking && self.inventory.is_idle())
+        {
+            probe.quiet.notify_one();
+        }
         Ok(())
     }
 

@@ -20,7 +20,7 @@ pub(super) struct Fetcher {
     node: NodeId,
     pub time: StoreTime,
     roster: Roster,
-    asking: bool,
+    pub asking: bool,
     mark: Option<String>,
     /// There may be news.
     woken: bool,

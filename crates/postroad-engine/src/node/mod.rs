@@ -23,7 +23,7 @@ use postroad_core::store::{Outlook, StoreKind, Wake};
 use postroad_core::{Error, Fault, NodeId, Result, faults, lock};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use self::dispatcher::Dispatcher;
 use self::heartbeat::Heartbeat;
@@ -124,9 +124,11 @@ impl Node {
 
     pub(crate) async fn until(&self, done: impl Fn(&Outlook) -> bool) -> Result<Outlook> {
         let context = &self.bus.0;
-        let longest = Duration::from_millis(if context.probe.is_some() { 5 } else { 100 });
-        let mut pause = Duration::from_millis(1);
+        let (mut pause, longest) = (Duration::from_millis(1), Duration::from_millis(100));
         loop {
+            if let Some(probe) = &context.probe {
+                let _ = timeout(longest, probe.quiet.notified()).await;
+            }
             let lanes = context.wiring.lanes(&lock(&context.paused));
             match context.store.outlook(&lanes).await {
                 Ok(outlook) if done(&outlook) => return Ok(outlook),
@@ -136,6 +138,7 @@ impl Node {
             tokio::select! {
                 biased;
                 result = self.stopped() => return result.map(|()| Outlook::default()),
+                () = std::future::ready(()), if context.probe.is_some() => {}
                 () = sleep(pause) => pause = longest.min(pause * 2),
             }
         }

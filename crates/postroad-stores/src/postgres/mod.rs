@@ -214,14 +214,25 @@ impl Driver for Postgres {
     }
 
     async fn shift_clock(&self, micros: i64) -> Result<()> {
-        let shift = if micros == 0 {
-            String::new()
+        const NOW: &str =
+            "create or replace function postroad.now() returns timestamptz language sql stable as";
+        // Replacing the function makes every session plan anew, so a second shift only changes a row.
+        let sql = if micros == 0 {
+            format!("{NOW} $$select pg_catalog.statement_timestamp()$$; drop table if exists postroad.clock")
         } else {
-            format!(" + interval '{} seconds'", micros as f64 / 1e6)
+            format!(
+                "do $do$ begin
+                     if to_regclass('postroad.clock') is null then
+                         create table postroad.clock as select interval '0' as shift;
+                         {NOW} $$select pg_catalog.statement_timestamp() + shift from postroad.clock$$;
+                     end if;
+                 end $do$;
+                 update postroad.clock set shift = interval '{} seconds'",
+                micros as f64 / 1e6
+            )
         };
         let mut session = self.session(Access::Patient).await?;
-        let function = "create or replace function postroad.now() returns timestamptz language sql stable";
-        session.script(&format!("{function} as $$select pg_catalog.statement_timestamp(){shift}$$")).await?;
+        session.script(&format!("set local synchronous_commit = off; {sql}")).await?;
         session.finish(None).await
     }
 

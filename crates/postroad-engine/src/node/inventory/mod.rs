@@ -223,7 +223,12 @@ impl Inventory {
 
     /// Whether nothing at all is left to run, hand back or give up.
     pub fn is_empty(&self) -> bool {
-        self.queues.iter().all(|queue| queue.held() == 0) && self.releases.is_empty() && self.slots.is_empty()
+        self.is_idle() && self.slots.is_empty()
+    }
+
+    /// Whether it holds no message.
+    pub fn is_idle(&self) -> bool {
+        self.queues.iter().all(|queue| queue.held() == 0) && self.releases.is_empty()
     }
 
     fn hand_back_waiting(&mut self, queue: usize, which: impl Fn(&Job) -> bool) {
