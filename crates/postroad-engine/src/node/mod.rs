@@ -24,8 +24,8 @@ use postroad_core::store::{Outlook, StoreKind, Wake};
 use postroad_core::{Error, Fault, NodeId, Result, faults, lock};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
-use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
+use tokio::time::{sleep, timeout};
 
 use self::dispatcher::Dispatcher;
 use self::heartbeat::Heartbeat;
@@ -136,9 +136,11 @@ impl Node {
 
     pub(crate) async fn until(&self, done: impl Fn(&Outlook) -> bool) -> Result<Outlook> {
         let context = &self.bus.0;
-        let longest = Duration::from_millis(if context.probe.is_some() { 5 } else { 100 });
-        let mut pause = Duration::from_millis(1);
+        let (mut pause, longest) = (Duration::from_millis(1), Duration::from_millis(100));
         loop {
+            if let Some(probe) = &context.probe {
+                let _ = timeout(longest, probe.quiet.notified()).await;
+            }
             let lanes = context.wiring.lanes(&lock(&context.paused));
             match context.store.outlook(&lanes).await {
                 Ok(outlook) if done(&outlook) => return Ok(outlook),
@@ -148,6 +150,7 @@ impl Node {
             tokio::select! {
                 biased;
                 result = self.stopped() => return result.map(|()| Outlook::default()),
+                () = std::future::ready(()), if context.probe.is_some() => {}
                 () = sleep(pause) => pause = longest.min(pause * 2),
             }
         }
