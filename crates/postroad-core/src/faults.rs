@@ -219,6 +219,15 @@ faults! {
         13009 NODE_FAILED "node-failed" "node_failed" Error Refuse
             "A task of the node itself ended unexpectedly, and the node has stopped. Other nodes recover its work."
             "Restart the process and report the bug."
+        13020 ELECTION_UNAVAILABLE "election-unavailable" "election_unavailable" Warning Retry
+            "The server that holds the election is unreachable, refused a call, or has a damaged record. Nobody wins or renews a term through it meanwhile."
+            "Check that server and the permissions. Delete a damaged record only with the app's nodes stopped, and then run `postroad tokens repair`."
+        13021 BAD_ELECTION_URL "bad-election-url" "bad_election_url" Error Refuse
+            "The election's URL cannot be used, or this build lacks the feature for it."
+            "Correct what the error names."
+        13022 TOKENS_EXHAUSTED "tokens-exhausted" "tokens_exhausted" Error Refuse
+            "The fencing token of a lease or an election has reached the largest 64-bit integer. It is not given out, and no new term starts."
+            "Look for a repair with a mistaken `--above`. Tokens never go down: use a new name, and reset what the old tokens fenced."
     }
     "stores" {
         14001 STORE_UNAVAILABLE "store-unavailable" "store_unavailable" Warning Retry
