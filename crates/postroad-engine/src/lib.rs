@@ -10,6 +10,7 @@ pub mod deploys;
 mod instances;
 mod messages;
 mod node;
+pub mod placement;
 mod replies;
 mod steps;
 pub mod testing;
@@ -25,6 +26,7 @@ pub use instances::{
 pub use instances::{InstanceReport, Moment, Pending};
 pub use messages::{Codec, Json, Message, Outgoing};
 pub use node::Node;
+pub use placement::{Advice, Capacity, CpuLoad, Load, MemoryLoad, Scaling};
 pub use replies::PendingReply;
 pub use steps::{
     Classify, Delivery, Failure, Handler, Input, Method, Middleware, Next, OnDeadLetter, Policy, Result, Step,

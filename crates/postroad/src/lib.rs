@@ -22,13 +22,13 @@ pub use postroad_core::{
     BoxError, Correlation, Error, Fault, InstanceId, Lookup, MessageId, Metrics, Priority, faults,
 };
 pub use postroad_engine::{
+    Advice, Agent, Capacity, CpuLoad, Fenced, Lease, LeaseGuard, Load, MemoryLoad, Mode, Scaling,
+};
+pub use postroad_engine::{
     App, Bus, Call, CallError, Calling, Classify, Codec, Connection, Delivery, Failed, Failure, Flow,
     Handler, Input, Instance, Json, Message, Method, Middleware, Missed, Next, Node, NotFound, OnDeadLetter,
     Outgoing, Overlap, Own, PendingReply, Policy, Receive, Reply, Result, Retention, Saga, Schedule, Sleep,
     Snapshot, Step, Stray, Turn, Winner, Within, Workflow,
-};
-pub use postroad_engine::{
-    Advice, Agent, Capacity, CpuLoad, Fenced, Lease, LeaseGuard, Load, MemoryLoad, Mode, Scaling,
 };
 pub use postroad_macros::Message;
 pub use postroad_stores::StoreOptions;

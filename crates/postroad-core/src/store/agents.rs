@@ -40,7 +40,13 @@ pub trait Agents: Send + Sync {
 
     /// Stores and logs placements, and forgets agents that are neither pinned nor paused. It fails with
     /// `MEMBERSHIP_LOST` unless the leader's lease has this token.
-    async fn place(&self, app: &str, token: i64, placements: &[Placement], forgotten: &[String]) -> Result<()>;
+    async fn place(
+        &self,
+        app: &str,
+        token: i64,
+        placements: &[Placement],
+        forgotten: &[String],
+    ) -> Result<()>;
 
     /// Returns whether the agent is known.
     async fn mark(&self, app: &str, uri: &str, mark: &Mark) -> Result<bool>;

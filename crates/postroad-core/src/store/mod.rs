@@ -21,8 +21,14 @@ pub use messages::*;
 pub use reading::*;
 pub use upkeep::*;
 
-pub trait Store: Messages + Reading + Cluster + Agents + Inspection + Instances + Upkeep + std::fmt::Debug {}
+pub trait Store:
+    Messages + Reading + Cluster + Agents + Inspection + Instances + Upkeep + std::fmt::Debug
+{
+}
 
-impl<S: Messages + Reading + Cluster + Agents + Inspection + Instances + Upkeep + std::fmt::Debug> Store for S {}
+impl<S: Messages + Reading + Cluster + Agents + Inspection + Instances + Upkeep + std::fmt::Debug> Store
+    for S
+{
+}
 
 pub type SharedStore = Arc<dyn Store>;

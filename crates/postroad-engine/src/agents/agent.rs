@@ -117,7 +117,7 @@ impl fmt::Display for Members {
 
 impl fmt::Debug for Agent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.members.fmt(f)
+        fmt::Display::fmt(&self.members, f)
     }
 }
 

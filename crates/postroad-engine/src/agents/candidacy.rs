@@ -21,7 +21,8 @@ pub(super) struct Ballot {
     pub term: watch::Sender<Option<Term>>,
 }
 
-pub(super) async fn stand(context: Arc<Context>, node: NodeId, election: Election, ballot: Ballot) {
+/// A node that is cut off from its store resigns here, since its coordinator may be stuck in a call.
+pub(super) async fn stand(context: Arc<Context>, node: NodeId, election: Election, ballot: Ballot, member: Arc<Confirmed>) {
     let (settings, agency) = (context.wiring.settings, &context.agency);
     let mut candidate = election.candidate(&node.to_string(), settings.node_timeout);
     let mut standing = ballot.standing.subscribe();
@@ -35,7 +36,8 @@ pub(super) async fn stand(context: Arc<Context>, node: NodeId, election: Electio
         let mut wait = settings.heartbeat / 4;
         // A token that a resource has outrun is of no more use.
         let spent = term.as_ref().is_some_and(|term| term.token < seen || term.confirmed.until().is_none());
-        let result = if *standing.borrow_and_update() && !spent {
+        let wanted = *standing.borrow_and_update();
+        let result = if wanted && !spent && member.until().is_some() {
             // Short enough for a second try within the grace period.
             let claimed = timeout_at(after(settings.node_timeout / 3), candidate.claim(seen)).await;
             claimed.unwrap_or_else(|_| Err(faults::ELECTION_UNAVAILABLE.error(format!("{election} did not answer")))).map(Some)
@@ -44,7 +46,7 @@ pub(super) async fn stand(context: Arc<Context>, node: NodeId, election: Electio
             tell(None);
             resigned.map(|()| None)
         } else {
-            wait = Duration::MAX;
+            wait = if wanted { wait } else { Duration::MAX };
             Ok(None)
         };
         match result {

@@ -74,11 +74,12 @@ impl Coordinator {
     /// Runs until it is dropped, which ends its leases and their work.
     pub async fn run(mut self) {
         let (context, node, offer, ballot) = (self.context.clone(), self.node, self.offer.clone(), self.ballot.clone());
+        let member = self.confirmed.clone();
         let hosting = async {
             if context.wiring.settings.mode != Mode::AgentsOff {
                 let standing = async {
                     if let Ok(Some(election)) = context.wiring.agents.election(context.wiring.app_name()) {
-                        stand(context.clone(), node, election, ballot).await;
+                        stand(context.clone(), node, election, ballot, member).await;
                     }
                 };
                 tokio::join!(biased; keep_listing(context.clone(), offer), standing);
@@ -156,7 +157,7 @@ impl Coordinator {
     fn stand(&self, able: bool) {
         let willing = self.offer.borrow().is_some() && !self.context.stopping.is_cancelled();
         let leading = self.holdings.get(LEADER).is_some_and(|lease| !lease.0.done.is_cancelled());
-        let standing = leading || able && willing && self.confirmed.until().is_some();
+        let standing = leading || able && willing;
         self.ballot.standing.send_if_modified(|known| std::mem::replace(known, standing) != standing);
     }
 

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::Lease;
 use crate::context::Context;
-use crate::placement::{Adviser, Capacity, Decision, Signs};
+use crate::placement::{Adviser, Capacity, Decision, Signs, Why};
 
 /// How many evaluations agents may wait for before that is a fault.
 const PATIENCE: u32 = 3;
@@ -46,10 +46,12 @@ impl Leader {
     /// Writes what the plan changes, and nothing if it changes nothing.
     pub async fn place(&mut self, board: &Board, plan: &BTreeMap<&str, Decision>) -> Result<()> {
         self.waiting = plan.values().filter(|decision| decision.why.waits()).count();
-        let mut placements = Vec::new();
+        let (mut placements, unmet) = (Vec::new(), Why::PinUnmet.to_string());
         for (uri, Decision { node, why }) in plan {
             let unchanged = board.agents.get(*uri).is_some_and(|record| {
-                record.node == *node && (node.is_some() || record.why == why.to_string())
+                // An agent that stays keeps the reason for its last move.
+                let stays = *why == Why::Stays && record.why != unmet;
+                record.node == *node && (stays || record.why == why.to_string())
             });
             placements.extend((!unchanged).then(|| Placement { uri: (*uri).into(), node: *node, why: why.to_string() }));
         }

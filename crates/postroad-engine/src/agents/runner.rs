@@ -1,7 +1,6 @@
 //! Runs an agent's work for as long as its lease lasts.
 
 use std::panic::AssertUnwindSafe;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;

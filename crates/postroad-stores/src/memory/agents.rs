@@ -24,7 +24,10 @@ fn key(app: &str, name: &str) -> (String, String) {
     (app.into(), name.into())
 }
 
-fn of_app<'a, T>(table: &'a BTreeMap<(String, String), T>, app: &'a str) -> impl Iterator<Item = (&'a String, &'a T)> {
+fn of_app<'a, T>(
+    table: &'a BTreeMap<(String, String), T>,
+    app: &'a str,
+) -> impl Iterator<Item = (&'a String, &'a T)> {
     table.range(key(app, "")..).take_while(move |((of, _), _)| of == app).map(|((_, name), row)| (name, row))
 }
 
@@ -34,8 +37,16 @@ impl Tables {
         self.write_log(app, Some(node), event, None, detail.into());
     }
 
-    fn write_log(&mut self, app: String, node: Option<NodeId>, event: &str, agent: Option<String>, detail: String) {
-        let entry = LogEntry { number: self.next_seq(), at: self.now, app, node, event: event.into(), agent, detail };
+    fn write_log(
+        &mut self,
+        app: String,
+        node: Option<NodeId>,
+        event: &str,
+        agent: Option<String>,
+        detail: String,
+    ) {
+        let entry =
+            LogEntry { number: self.next_seq(), at: self.now, app, node, event: event.into(), agent, detail };
         if self.agents.log.len() == LOG_ENTRIES {
             self.agents.log.pop_front();
         }
@@ -70,7 +81,8 @@ impl Tables {
 impl Agents for Memory {
     async fn glance(&self, app: &str) -> Result<Glance> {
         self.call(|tables| {
-            let members = tables.nodes.values().filter(|row| row.profile.app == app && row.beat.standing.is_member());
+            let members =
+                tables.nodes.values().filter(|row| row.profile.app == app && row.beat.standing.is_member());
             let mut nodes = Vec::from_iter(members.map(|row| Presence {
                 node: row.beat.node,
                 joined: row.joined,
@@ -87,11 +99,14 @@ impl Agents for Memory {
     async fn board(&self, app: &str, node: Option<NodeId>) -> Result<Board> {
         self.call(|tables| {
             let agents = of_app(&tables.agents.agents, app).map(|(uri, agent)| (uri.clone(), agent.clone()));
-            let leases = of_app(&tables.agents.names, app).filter_map(|(name, lane)| Some((name.clone(), tables.holder(*lane)?)));
+            let leases = of_app(&tables.agents.names, app)
+                .filter_map(|(name, lane)| Some((name.clone(), tables.holder(*lane)?)));
             let mut board = Board { agents: agents.collect(), leases: leases.collect() };
             if let Some(node) = node {
                 let Board { agents, leases } = &mut board;
-                agents.retain(|uri, agent| agent.node == Some(node) || leases.get(uri).is_some_and(|held| held.0 == node));
+                agents.retain(|uri, agent| {
+                    agent.node == Some(node) || leases.get(uri).is_some_and(|held| held.0 == node)
+                });
                 leases.retain(|name, held| held.0 == node || name == LEADER || agents.contains_key(name));
             }
             Ok(board)
@@ -102,11 +117,16 @@ impl Agents for Memory {
     async fn acquire(&self, app: &str, node: NodeId, names: &[String]) -> Result<(i64, Vec<String>)> {
         self.call(|tables| {
             let token = tables.agents.token.checked_add(1).ok_or_else(crate::errors::tokens_exhausted)?;
-            let is_free = |name: &&String| tables.holder(Lane::lease(app, name)).is_none_or(|(holder, _)| holder == node);
-            let taken = Vec::from_iter(names.iter().filter(is_free).filter(|_| tables.is_member(node)).cloned());
+            let is_free = |name: &&String| {
+                tables.holder(Lane::lease(app, name)).is_none_or(|(holder, _)| holder == node)
+            };
+            let taken =
+                Vec::from_iter(names.iter().filter(is_free).filter(|_| tables.is_member(node)).cloned());
             for name in &taken {
                 let lease = Lease::named(app, name, token);
-                tables.leases.insert(lease.slot, Slot { lease, owner: Some(node), doubt: 0, needs: Vec::new() });
+                tables
+                    .leases
+                    .insert(lease.slot, Slot { lease, owner: Some(node), doubt: 0, needs: Vec::new() });
                 tables.agents.names.insert(key(app, name), lease.slot);
                 tables.agents.token = token;
                 tables.agents.changes += i64::from(!name.starts_with(OWN_LEASE));
@@ -143,7 +163,13 @@ impl Agents for Memory {
         self.call(|tables| Ok(tables.nodes.get(&node).and_then(|row| row.offer.clone()))).await
     }
 
-    async fn place(&self, app: &str, token: i64, placements: &[Placement], forgotten: &[String]) -> Result<()> {
+    async fn place(
+        &self,
+        app: &str,
+        token: i64,
+        placements: &[Placement],
+        forgotten: &[String],
+    ) -> Result<()> {
         self.call(|tables| {
             tables.check_leases([Lease::named(app, LEADER, token)].into_iter())?;
             for Placement { uri, node, why } in placements {
@@ -198,7 +224,15 @@ impl Agents for Memory {
 
     async fn node_log(&self, before: i64, limit: usize) -> Result<Vec<LogEntry>> {
         self.call(|tables| {
-            Ok(tables.agents.log.iter().rev().filter(|entry| entry.number < before).take(limit).cloned().collect())
+            Ok(tables
+                .agents
+                .log
+                .iter()
+                .rev()
+                .filter(|entry| entry.number < before)
+                .take(limit)
+                .cloned()
+                .collect())
         })
         .await
     }
@@ -210,7 +244,8 @@ impl Agents for Memory {
     async fn backlog(&self, lanes: &[Lane], most: usize) -> Result<(u64, Duration)> {
         self.call(|tables| {
             let count = lanes.iter().flat_map(|lane| tables.lane(*lane, 0)).take(most).count();
-            let firsts = lanes.iter().filter_map(|lane| tables.lane(*lane, 0).find(|row| row.owner.is_none()));
+            let firsts =
+                lanes.iter().filter_map(|lane| tables.lane(*lane, 0).find(|row| row.owner.is_none()));
             Ok((count as u64, firsts.map(|row| tables.now.since(row.message.due)).max().unwrap_or_default()))
         })
         .await

@@ -16,7 +16,8 @@ use crate::copies::Binding;
 impl Cluster for Memory {
     async fn join(&self, node: NodeId, profile: &Profile) -> Result<()> {
         self.call(|tables| {
-            let others = tables.nodes.iter().filter(|(id, old)| **id != node && old.profile.app == profile.app);
+            let others =
+                tables.nodes.iter().filter(|(id, old)| **id != node && old.profile.app == profile.app);
             for old in Vec::from_iter(others.map(|(id, _)| *id).filter(|_| profile.solo)) {
                 tables.end_membership(old, Parting::ReplacedBy(node));
             }
@@ -25,7 +26,8 @@ impl Cluster for Memory {
             let beat = Beat { node, count: 0, timeout, standing: Standing::Active };
             if !tables.nodes.contains_key(&node) {
                 let (joined, vitals) = (tables.now, Vitals::default());
-                let row = NodeRow { beat, profile: profile.clone(), joined, vitals, offer: None, until: None };
+                let row =
+                    NodeRow { beat, profile: profile.clone(), joined, vitals, offer: None, until: None };
                 tables.nodes.insert(node, row);
                 tables.log(node, "joined", &format!("as the process {}", profile.pid));
             }
@@ -175,9 +177,7 @@ impl Pulse for MemoryPulse {
         let node = self.1;
         self.0
             .call(|tables| {
-                if let Some(row) =
-                    tables.nodes.get_mut(&node).filter(|r| r.beat.standing.is_member())
-                {
+                if let Some(row) = tables.nodes.get_mut(&node).filter(|r| r.beat.standing.is_member()) {
                     (row.beat.count, row.vitals) = (row.beat.count + 1, vitals.clone());
                     if draining {
                         row.beat.standing = Standing::Draining;

@@ -29,7 +29,12 @@ impl FromRow for LogEntry {
     }
 }
 
-pub(super) async fn log(session: &mut (dyn Session + '_), node: NodeId, event: &str, detail: &str) -> Result<()> {
+pub(super) async fn log(
+    session: &mut (dyn Session + '_),
+    node: NodeId,
+    event: &str,
+    detail: &str,
+) -> Result<()> {
     let sql = format!("{LOG} select postroad.now(), app, id, $2, null, $3 from postroad.nodes where id = $1");
     session.execute(&sql, params![node, event, detail]).await.map(drop)
 }
@@ -88,7 +93,9 @@ impl Agents for SqlStore {
 
     async fn board(&self, app: &str, node: Option<NodeId>) -> Result<Board> {
         let concerns = |other| match node {
-            Some(_) => format!("and (node = $2 or id = $3 or id in (select id from postroad.{other} where app = $1 and node = $2))"),
+            Some(_) => format!(
+                "and (node = $2 or id = $3 or id in (select id from postroad.{other} where app = $1 and node = $2))"
+            ),
             None => String::new(),
         };
         let mut params = vec![app.into()];
@@ -109,7 +116,8 @@ impl Agents for SqlStore {
     }
 
     async fn acquire(&self, app: &str, node: NodeId, names: &[String]) -> Result<(i64, Vec<String>)> {
-        let (mut session, highest) = self.change(names.iter().any(|name| !name.starts_with(OWN_LEASE))).await?;
+        let (mut session, highest) =
+            self.change(names.iter().any(|name| !name.starts_with(OWN_LEASE))).await?;
         let Some(token) = highest.checked_add(1) else {
             session.rollback().await?;
             return Err(crate::errors::tokens_exhausted());
@@ -122,7 +130,8 @@ impl Agents for SqlStore {
         );
         let mut taken: Vec<String> = Vec::new();
         for names in names.chunks(ROWS) {
-            let rows = columns(names.iter().map(|name| [Lane::lease(app, name).into(), name.as_str().into()]));
+            let rows =
+                columns(names.iter().map(|name| [Lane::lease(app, name).into(), name.as_str().into()]));
             taken.extend(session.query(&sql, &[&rows[..], params![app, node, token]].concat()).await?);
         }
         if taken.is_empty() {
@@ -137,13 +146,15 @@ impl Agents for SqlStore {
     }
 
     async fn relinquish(&self, app: &str, leases: &[(String, i64)], why: &str) -> Result<()> {
-        let (mut session, _) = self.change(leases.iter().any(|(name, _)| !name.starts_with(OWN_LEASE))).await?;
+        let (mut session, _) =
+            self.change(leases.iter().any(|(name, _)| !name.starts_with(OWN_LEASE))).await?;
         let sql = "delete from postroad.leases where id = any(array(
                        select l.id from unnest($1, $2) as new (lease, token)
                        cross join postroad.leases l where l.id = lease and l.epoch = token
                    )) returning name, node";
         for leases in leases.chunks(ROWS) {
-            let rows = columns(leases.iter().map(|(name, token)| [Lane::lease(app, name).into(), (*token).into()]));
+            let rows =
+                columns(leases.iter().map(|(name, token)| [Lane::lease(app, name).into(), (*token).into()]));
             let ended: Vec<(String, NodeId)> = session.query(sql, &rows).await?;
             if let Some((_, node)) = ended.iter().find(|(name, _)| name == LEADER) {
                 log(&mut *session, *node, "stood-down", why).await?;
@@ -162,7 +173,13 @@ impl Agents for SqlStore {
         Ok(self.query(Access::Read, sql, params![node]).await?.pop())
     }
 
-    async fn place(&self, app: &str, token: i64, placements: &[Placement], forgotten: &[String]) -> Result<()> {
+    async fn place(
+        &self,
+        app: &str,
+        token: i64,
+        placements: &[Placement],
+        forgotten: &[String],
+    ) -> Result<()> {
         const NEW: &str = "unnest($1, $2, $3, $4) as new (lease, agent, target, reason)";
         let (mut session, _) = self.change(true).await?;
         let logging = format!(
@@ -176,7 +193,12 @@ impl Agents for SqlStore {
         );
         for placements in placements.chunks(ROWS) {
             let rows = columns(placements.iter().map(|Placement { uri, node, why }| {
-                [Lane::lease(app, uri).into(), uri.as_str().into(), node.map(|node| node.0).into(), why.as_str().into()]
+                [
+                    Lane::lease(app, uri).into(),
+                    uri.as_str().into(),
+                    node.map(|node| node.0).into(),
+                    why.as_str().into(),
+                ]
             }));
             for sql in [&logging, &placing] {
                 session.execute(sql, &[&rows[..], params![app]].concat()).await?;
@@ -212,7 +234,9 @@ impl Agents for SqlStore {
         let after = before.max(above);
         session.execute("update postroad.tokens set highest = $1 where id = 1", params![after]).await?;
         let sql = "delete from postroad.leases where app is not null returning name, node";
-        for (_, node) in session.query::<(String, _)>(sql, &[]).await?.into_iter().filter(|(name, _)| name == LEADER) {
+        for (_, node) in
+            session.query::<(String, _)>(sql, &[]).await?.into_iter().filter(|(name, _)| name == LEADER)
+        {
             log(&mut *session, node, "stood-down", "the tokens were repaired").await?;
         }
         session.finish(None).await.map(|()| (before, after))
@@ -233,7 +257,8 @@ impl Agents for SqlStore {
                        select min((select due from postroad.messages where lane = value and owner is null order by seq limit 1))
                        from unnest($1) as value
                    ), postroad.now()";
-        let rows: Vec<(u64, Option<Timestamp>, Timestamp)> = self.query(Access::Read, sql, params![lanes, most]).await?;
+        let rows: Vec<(u64, Option<Timestamp>, Timestamp)> =
+            self.query(Access::Read, sql, params![lanes, most]).await?;
         let (count, oldest, now) = rows.first().copied().unwrap_or_default();
         Ok((count, now.since(oldest.unwrap_or(now))))
     }

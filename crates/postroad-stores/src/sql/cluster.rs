@@ -73,7 +73,11 @@ impl Cluster for SqlStore {
     }
 
     fn pulse(&self, node: NodeId) -> Box<dyn Pulse> {
-        Box::new(SqlPulse { store: Self { driver: self.driver.clone().line(), ..self.clone() }, node, told: None })
+        Box::new(SqlPulse {
+            store: Self { driver: self.driver.clone().line(), ..self.clone() },
+            node,
+            told: None,
+        })
     }
 
     async fn members(&self) -> Result<Vec<(NodeId, Profile)>> {

@@ -14,7 +14,11 @@ struct Note {
 }
 
 async fn note(Note { write, .. }: Note, step: &mut Step) -> Result {
-    sqlx::query("insert into notes values ($1)").persistent(false).bind(write).execute(step.tx::<Postgres>().await?).await?;
+    sqlx::query("insert into notes values ($1)")
+        .persistent(false)
+        .bind(write)
+        .execute(step.tx::<Postgres>().await?)
+        .await?;
     Ok(())
 }
 
@@ -36,7 +40,8 @@ async fn write(lease: Lease) -> Result {
 #[tokio::main]
 async fn main() -> Result {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
-    let url = std::env::args().nth(1).ok_or("give the store's URL, and perhaps a heartbeat in milliseconds")?;
+    let url =
+        std::env::args().nth(1).ok_or("give the store's URL, and perhaps a heartbeat in milliseconds")?;
     let heartbeat = Duration::from_millis(std::env::args().nth(2).map_or(Ok(2_000), |text| text.parse())?);
     let family = Agent::family("writer", async || Ok((0..4).map(|n| n.to_string()).collect()), write);
     let app = App::new("chaos").handle(note).agent(family).while_leading(write).concurrency("chaos", 2);

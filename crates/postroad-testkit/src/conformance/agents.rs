@@ -66,12 +66,12 @@ pub async fn racing_nodes_get_each_name_once_and_a_dead_nodes_names_are_free(rig
     assert_eq!((a.len() + b.len(), BTreeSet::from_iter(a.iter().chain(&b)).len()), (2_500, 2_500));
     assert_eq!(rig.acquire("another", A, &all[2_499..]).await.unwrap().1.len(), 1);
 
-    assert!(rig.pulse(A).evict(B, None).await.unwrap());
+    rig.pulse(B).leave().await.unwrap();
     assert_eq!(rig.board("app", None).await.unwrap().leases.len(), a.len());
     assert_eq!(rig.acquire("app", B, &b).await.unwrap().1, names([]));
     let (token, taken) = rig.acquire("app", A, &b).await.unwrap();
     assert_eq!((token, taken.len()), (4, b.len()));
-    assert_eq!(events(&rig).await, ["joined", "joined", "evicted"]);
+    assert_eq!(events(&rig).await, ["joined", "joined", "left"]);
 }
 
 pub async fn a_glance_shows_vitals_offers_and_an_order_to_drain(rig: Rig) {
@@ -83,7 +83,10 @@ pub async fn a_glance_shows_vitals_offers_and_an_order_to_drain(rig: Rig) {
     assert_eq!(rig.pulse(A).beat(false, &vitals).await.unwrap()[0].standing, Standing::Draining);
     let [seen] = rig.glance("app").await.unwrap().nodes.try_into().unwrap();
     assert_eq!((seen.node, seen.draining, seen.offer, seen.vitals), (A, true, Some(-5), vitals));
-    assert_eq!((rig.offered(A).await.unwrap(), rig.offered(B).await.unwrap()), (Some((-5, "{}".into())), None));
+    assert_eq!(
+        (rig.offered(A).await.unwrap(), rig.offered(B).await.unwrap()),
+        (Some((-5, "{}".into())), None)
+    );
 }
 
 pub async fn only_the_leader_places_and_marks_outlast_an_agent(rig: Rig) {
@@ -109,12 +112,16 @@ pub async fn only_the_leader_places_and_marks_outlast_an_agent(rig: Rig) {
     for (uri, mark) in uris.iter().zip(&marks) {
         assert!(rig.mark("app", uri, mark).await.unwrap() && !rig.mark("another", uri, mark).await.unwrap());
     }
-    let failing = AgentRecord { why: "so".into(), failures: 2, error: Some("oh".into()), ..Default::default() };
+    let failing =
+        AgentRecord { why: "so".into(), failures: 2, error: Some("oh".into()), ..Default::default() };
     assert_eq!(rig.board("app", None).await.unwrap().agents["x://3"], failing);
     rig.place("app", token, &[placement("x://2", Some(A))], &uris).await.unwrap();
     assert_eq!(Vec::from_iter(rig.board("app", None).await.unwrap().agents.into_keys()), uris[..2]);
     let [moved] = rig.node_log(i64::MAX, 1).await.unwrap().try_into().unwrap();
-    assert_eq!((moved.node, moved.agent.as_deref(), &*moved.detail), (Some(A), Some("x://2"), "so, from node 2"));
+    assert_eq!(
+        (moved.node, moved.agent.as_deref(), &*moved.detail),
+        (Some(A), Some("x://2"), "so, from node 2")
+    );
 }
 
 pub async fn the_node_log_is_bounded_and_can_be_emptied(rig: Rig) {

@@ -11,7 +11,13 @@ use super::*;
 use crate::eventually;
 
 async fn standings(rig: &Rig) -> Vec<Standing> {
-    rig.pulse(NodeId(99)).beat(false, &Vitals::default()).await.unwrap().iter().map(|beat| beat.standing).collect()
+    rig.pulse(NodeId(99))
+        .beat(false, &Vitals::default())
+        .await
+        .unwrap()
+        .iter()
+        .map(|beat| beat.standing)
+        .collect()
 }
 
 pub async fn a_node_is_a_member_from_joining_to_leaving(rig: Rig) {
@@ -27,7 +33,10 @@ pub async fn a_node_is_a_member_from_joining_to_leaving(rig: Rig) {
     pulse.leave().await.unwrap();
     // Neither a join that is repeated late nor a beat brings it back.
     rig.join(node, &joined).await.unwrap();
-    assert_eq!(pulse.beat(false, &Vitals::default()).await.unwrap(), [Beat { standing: Standing::Gone, ..beat }]);
+    assert_eq!(
+        pulse.beat(false, &Vitals::default()).await.unwrap(),
+        [Beat { standing: Standing::Gone, ..beat }]
+    );
     assert_eq!(rig.members().await.unwrap(), []);
 }
 

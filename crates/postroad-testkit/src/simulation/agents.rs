@@ -42,7 +42,8 @@ pub(super) fn define(app: App, writes: &Arc<Writes>, link: &Arc<Link>, old_build
 
 async fn write(lease: Lease, process: usize, writes: Arc<Writes>, link: Arc<Link>) -> Result {
     while lease.rest(Duration::from_millis(400)).await {
-        let (mut fenced, writes, commit) = (lease.begin().await?, writes.clone(), (lease.uri().into(), lease.token(), process));
+        let (mut fenced, writes, commit) =
+            (lease.begin().await?, writes.clone(), (lease.uri().into(), lease.token(), process));
         fenced.connection::<MemoryConnection>()?.on_commit(move || lock(&writes.commits).push(commit));
         link.work(200).await;
         fenced.commit().await?;
@@ -79,7 +80,8 @@ pub(super) async fn check(world: &World) -> Vec<String> {
     let holdings = BTreeSet::from_iter(&commits[settled..]);
     for uri in FAMILY.iter().map(|name| format!("family://{name}")).chain([LEADER.into(), NOVEL.into()]) {
         let owners = holdings.iter().filter(|(of, ..)| *of == uri).count();
-        violations.extend((owners != 1).then(|| format!("G5: {uri} has {owners} owners after the last fault")));
+        violations
+            .extend((owners != 1).then(|| format!("G5: {uri} has {owners} owners after the last fault")));
     }
     violations
 }

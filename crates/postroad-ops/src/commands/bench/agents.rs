@@ -22,7 +22,8 @@ fn slowest_plan(uris: &[String]) -> Result<Duration> {
     let (mut places, mut slowest) = (vec![None; uris.len()], Duration::ZERO);
     for nodes in [PLANNED_NODES, PLANNED_NODES, PLANNED_NODES - 1, PLANNED_NODES] {
         let capable = Vec::from_iter((0..nodes).map(NodeId));
-        let members = Vec::from_iter(capable.iter().map(|id| Member { id: *id, name: String::new(), load: None }));
+        let members =
+            Vec::from_iter(capable.iter().map(|id| Member { id: *id, name: String::new(), load: None }));
         let wanted = Vec::from_iter(uris.iter().zip(&places).map(|(uri, node)| Wanted {
             uri,
             affinity: None,
@@ -41,7 +42,12 @@ fn slowest_plan(uris: &[String]) -> Result<Duration> {
     Ok(slowest)
 }
 
-pub(super) async fn run(scratch: &Scratch, bus: &Bus, agents: usize, progress: &ProgressBar) -> Result<Figures> {
+pub(super) async fn run(
+    scratch: &Scratch,
+    bus: &Bus,
+    agents: usize,
+    progress: &ProgressBar,
+) -> Result<Figures> {
     let names = Vec::from_iter((0..agents).map(|n| n.to_string()));
     let planned = slowest_plan(&Vec::from_iter(names.iter().map(|name| format!("bench://{name}"))))?;
 
@@ -56,7 +62,8 @@ pub(super) async fn run(scratch: &Scratch, bus: &Bus, agents: usize, progress: &
             Ok(())
         }
     };
-    let app = App::new("bench").agent(Agent::family("bench", move || std::future::ready(Ok(names.clone())), work));
+    let app =
+        App::new("bench").agent(Agent::family("bench", move || std::future::ready(Ok(names.clone())), work));
     let postgres = bus.store().kind() == StoreKind::Postgres;
     let (mut nodes, started) = (Vec::new(), Instant::now());
     for _ in 0..if postgres { 3 } else { 1 } {
@@ -64,7 +71,8 @@ pub(super) async fn run(scratch: &Scratch, bus: &Bus, agents: usize, progress: &
     }
     progress.set_message("starting agents");
     let share = (agents / nodes.len()) as u64;
-    let has_share = |node: &postroad_engine::Node| node.bus().metrics().get("postroad_agents_held") >= Some(share);
+    let has_share =
+        |node: &postroad_engine::Node| node.bus().metrics().get("postroad_agents_held") >= Some(share);
     while running.load(Relaxed) != agents || !nodes.iter().all(has_share) {
         if started.elapsed() > STUCK {
             return Err(format!("only {} of {agents} agents have started", running.load(Relaxed)).into());
@@ -72,8 +80,11 @@ pub(super) async fn run(scratch: &Scratch, bus: &Bus, agents: usize, progress: &
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
     let milliseconds = |time: Duration| Some((time.as_secs_f64() * 1e4).round() / 10.0);
-    let mut figures =
-        Figures { plan_ms: milliseconds(planned), start_ms: milliseconds(started.elapsed()), ..Figures::default() };
+    let mut figures = Figures {
+        plan_ms: milliseconds(planned),
+        start_ms: milliseconds(started.elapsed()),
+        ..Figures::default()
+    };
     if postgres {
         progress.set_message("watching the steady cluster");
         figures.writes_per_heartbeat = Some(writes_per_heartbeat(scratch, bus).await?);

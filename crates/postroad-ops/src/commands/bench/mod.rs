@@ -142,8 +142,12 @@ impl Bench {
 
     async fn measure(&self, store: &StoreOptions, progress: &indicatif::ProgressBar) -> Result<Figures> {
         let kind = store.kind()?;
-        if self.floor && (kind != StoreKind::Postgres || matches!(self.scenario, Scenario::Latency | Scenario::Agents)) {
-            return Err("--floor needs a PostgreSQL store, and a scenario other than latency or agents".into());
+        if self.floor
+            && (kind != StoreKind::Postgres || matches!(self.scenario, Scenario::Latency | Scenario::Agents))
+        {
+            return Err(
+                "--floor needs a PostgreSQL store, and a scenario other than latency or agents".into()
+            );
         }
         if !(self.ballast.is_empty() || self.scenario.has_instances()) {
             return Err("--finished, --expired and --timers are for the scenarios saga and workflow".into());

@@ -53,11 +53,15 @@ impl Agents {
                 able |= offer.is_some_and(|offer| offer.get(uri).is_some());
             }
             if !able {
-                return Err(Stop::Failed(format!("the node {name:?} lacks the code of {uri:?}, or runs no agents")));
+                return Err(Stop::Failed(format!(
+                    "the node {name:?} lacks the code of {uri:?}, or runs no agents"
+                )));
             }
         }
         if !store.mark(&app, uri, &mark).await? {
-            return Err(Stop::Failed(format!("no leader has placed {uri:?} yet: try again once there is one")));
+            return Err(Stop::Failed(format!(
+                "no leader has placed {uri:?} yet: try again once there is one"
+            )));
         }
         store.announce(Wake::AGENTS);
         console.done(format!("{past} the agent {uri:?}"), json!({ "app": app, "uri": uri }))
@@ -114,7 +118,9 @@ impl Agents {
         let moves = log(store, 10, |entry| entry.app == app && entry.agent.as_deref() == Some(uri)).await?;
         if console.json {
             let mut data = describe(&app, &board, uri, record);
-            let moves = moves.iter().map(|e| json!({ "at": time(e.at), "node": e.node.map(|n| n.0), "why": e.detail }));
+            let moves = moves
+                .iter()
+                .map(|e| json!({ "at": time(e.at), "node": e.node.map(|n| n.0), "why": e.detail }));
             (data["explanation"], data["moves"]) = (sentence.into(), moves.collect());
             return print_json(&data);
         }
@@ -130,8 +136,11 @@ impl Agents {
 /// The board, with a record too for each agent that a node has taken with no leader.
 async fn agents_of(store: &dyn Store, app: &str) -> Result<Board> {
     let mut board = store.board(app, None).await?;
-    for (uri, (node, _)) in board.leases.iter().filter(|(uri, _)| *uri != LEADER && !uri.starts_with(OWN_LEASE)) {
-        let adopted = AgentRecord { node: Some(*node), why: "no leader has placed it".into(), ..Default::default() };
+    for (uri, (node, _)) in
+        board.leases.iter().filter(|(uri, _)| *uri != LEADER && !uri.starts_with(OWN_LEASE))
+    {
+        let adopted =
+            AgentRecord { node: Some(*node), why: "no leader has placed it".into(), ..Default::default() };
         board.agents.entry(uri.clone()).or_insert(adopted);
     }
     Ok(board)

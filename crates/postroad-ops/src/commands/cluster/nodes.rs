@@ -61,13 +61,16 @@ impl Nodes {
 
 async fn list(console: &Console, store: &dyn Store, apps: &Apps) -> Result {
     let header = ["NODE", "APP", "NAME", "PID", "STATE", "LOAD", "AGENTS", "JOINED"];
-    let (mut table, profiles) = (Table::new(console.json, &header), BTreeMap::from_iter(store.members().await?));
+    let (mut table, profiles) =
+        (Table::new(console.json, &header), BTreeMap::from_iter(store.members().await?));
     for app in apps.names(store).await? {
         let board = store.board(&app, None).await?;
         for Presence { node, joined, draining, offer, vitals } in store.glance(&app).await?.nodes {
             let held = board.leases.iter().filter(|(uri, (holder, _))| *holder == node && *uri != LEADER);
-            let (leases, agents): (Vec<_>, Vec<_>) = held.map(|(uri, _)| uri).partition(|uri| uri.starts_with(OWN_LEASE));
-            let (pid, leader) = (profiles.get(&node).map(|profile| profile.pid), board.holder(LEADER) == Some(node));
+            let (leases, agents): (Vec<_>, Vec<_>) =
+                held.map(|(uri, _)| uri).partition(|uri| uri.starts_with(OWN_LEASE));
+            let (pid, leader) =
+                (profiles.get(&node).map(|profile| profile.pid), board.holder(LEADER) == Some(node));
             let data = json!({
                 "id": node.0, "app": app, "name": vitals.name, "pid": pid, "leader": leader, "load": vitals.load,
                 "agents": agents, "leases": leases, "draining": draining, "takes_agents": offer.is_some() && !draining,
@@ -80,7 +83,10 @@ async fn list(console: &Console, store: &dyn Store, apps: &Apps) -> Result {
                 _ => "member",
             };
             let (pid, load) = (or_dash(pid), or_dash(vitals.load));
-            table.row(&data, &[&node, &app, &vitals.name, &pid, &state, &load, &agents.len(), &time(joined)])?;
+            table.row(
+                &data,
+                &[&node, &app, &vitals.name, &pid, &state, &load, &agents.len(), &time(joined)],
+            )?;
         }
     }
     table.finish("nodes")
@@ -94,7 +100,8 @@ async fn show_log(console: &Console, store: &dyn Store, apps: &Apps, limit: usiz
             "at": at, "app": e.app, "node": e.node.map(|node| node.0), "event": e.event, "agent": e.agent,
             "detail": e.detail,
         });
-        table.row(&data, &[&at, &e.app, &or_dash(e.node), &e.event, &or_dash(e.agent.as_ref()), &e.detail])?;
+        table
+            .row(&data, &[&at, &e.app, &or_dash(e.node), &e.event, &or_dash(e.agent.as_ref()), &e.detail])?;
     }
     table.finish("entries")
 }
@@ -105,7 +112,9 @@ async fn drain(console: &Console, store: &dyn Store, apps: &Apps, name: &str, ye
         nodes.extend(store.glance(&app).await?.nodes);
     }
     let [Presence { node, .. }] = named(&nodes, name)?[..] else {
-        return Err(Stop::Failed(format!("several nodes have the name {name:?}: give an id from `postroad nodes`")));
+        return Err(Stop::Failed(format!(
+            "several nodes have the name {name:?}: give an id from `postroad nodes`"
+        )));
     };
     console.confirm(format!("drain node {node}"), yes).await?;
     if !store.drain(*node).await? {

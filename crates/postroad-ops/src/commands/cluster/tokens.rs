@@ -32,7 +32,9 @@ pub(crate) enum Tokens {
 
 fn next(highest: i64) -> Result<i64> {
     let next = highest.checked_add(MARGIN).filter(|next| *next < i64::MAX - MARGIN);
-    next.ok_or_else(|| Stop::Failed(format!("there is no room above the token {highest}, so nothing was raised")))
+    next.ok_or_else(|| {
+        Stop::Failed(format!("there is no room above the token {highest}, so nothing was raised"))
+    })
 }
 
 impl Tokens {
@@ -58,7 +60,8 @@ async fn repair_store(console: &Console, store: &dyn Store, above: i64, yes: boo
     console.confirm("raise the tokens, and restart every leader and agent", yes).await?;
     let mut highest = above.max(store.glance("").await?.token);
     for app in (Apps { app: None }).names(store).await? {
-        highest = store.glance(&app).await?.nodes.iter().map(|node| node.vitals.token).fold(highest, i64::max);
+        highest =
+            store.glance(&app).await?.nodes.iter().map(|node| node.vitals.token).fold(highest, i64::max);
     }
     let (before, after) = store.raise_tokens(next(highest)?).await?;
     store.announce(Wake::AGENTS);

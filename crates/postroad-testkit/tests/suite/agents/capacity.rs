@@ -53,7 +53,8 @@ async fn an_overloaded_node_sheds_and_with_no_headroom_agents_wait(store: TestSt
 
 async fn a_monitor_that_blocks_stops_no_heartbeat_and_its_node_is_not_preferred(store: TestStore) {
     let (crew, (release, blocked)) = (Crew::new(0), std::sync::mpsc::channel::<f64>());
-    let a = start(crew.quick("a").capacity(Capacity::new().monitor(move || blocked.recv().ok())), &store).await;
+    let a =
+        start(crew.quick("a").capacity(Capacity::new().monitor(move || blocked.recv().ok())), &store).await;
     crew.lease("leader://").await;
     let _b = start(loaded(crew.quick("b"), 70).0, &store).await;
     reports(a.bus(), faults::NO_LOAD_READING).await;
@@ -68,7 +69,8 @@ async fn a_monitor_that_blocks_stops_no_heartbeat_and_its_node_is_not_preferred(
 
 async fn a_deep_queue_is_load(store: TestStore) {
     let (crew, lab) = (Crew::new(0), Lab::new());
-    let app = crew.quick("a").handle_with(lab.clone(), Lab::handle).capacity(Capacity::new().queue_depth(200));
+    let app =
+        crew.quick("a").handle_with(lab.clone(), Lab::handle).capacity(Capacity::new().queue_depth(200));
     let node = start(app, &store).await;
     node.bus().send_all((0..100).map(|n| job(n, [Act::Wait(1)]))).await.unwrap();
     shows(&node, "node_load", 50).await;

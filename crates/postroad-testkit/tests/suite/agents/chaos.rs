@@ -40,7 +40,10 @@ impl Cluster {
         let proxy = Proxy::start(self.pooler.as_ref().map_or(self.server.port(), PgBouncer::port));
         let mut command = program("agent-node");
         if let Some((offset, library)) = clock.zip(faketime()) {
-            command.env("LD_PRELOAD", library).env("FAKETIME", offset).env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+            command
+                .env("LD_PRELOAD", library)
+                .env("FAKETIME", offset)
+                .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
         }
         let child = command.args([&proxy.url(&self.url), "400"]).stderr(Stdio::null()).spawn().unwrap();
         let pid = child.id().unwrap();
@@ -50,16 +53,21 @@ impl Cluster {
 
     fn signal(&self, pid: u32, signal: &str) {
         assert!(self.nodes.contains_key(&pid));
-        assert!(std::process::Command::new("kill").args([signal, &pid.to_string()]).status().unwrap().success());
+        assert!(
+            std::process::Command::new("kill").args([signal, &pid.to_string()]).status().unwrap().success()
+        );
     }
 
     /// Waits until each agent and the leader has written anew, none of them on `gone`, and those writes' messages
     /// are handled. Returns the leader.
     async fn works(&self, after: &str, gone: Option<u32>) -> u32 {
         let (from, gone) = (self.number("select max(place) from commits"), gone.unwrap_or(0));
-        let sql = format!("select count(distinct uri) from commits join notes using (id) where place > {from} and pid <> {gone}");
+        let sql = format!(
+            "select count(distinct uri) from commits join notes using (id) where place > {from} and pid <> {gone}"
+        );
         eventually(&format!("all write after {after}"), async || self.number(&sql) == WRITERS).await;
-        self.number(&format!("select pid from commits where uri = '{LEADER}' order by place desc limit 1")) as u32
+        self.number(&format!("select pid from commits where uri = '{LEADER}' order by place desc limit 1"))
+            as u32
     }
 
     /// Waits until every process is a member with agents, as an operator sees it.
@@ -70,7 +78,8 @@ impl Cluster {
             let hosts = nodes.iter().filter(|node| node["agents"][0].is_string());
             let mut pids = Vec::from_iter(hosts.map(|node| node["pid"].as_u64().unwrap() as u32));
             pids.sort_unstable();
-            pids.iter().eq(self.nodes.keys()) && nodes.iter().filter(|node| node["leader"] == true).count() == 1
+            pids.iter().eq(self.nodes.keys())
+                && nodes.iter().filter(|node| node["leader"] == true).count() == 1
         })
         .await;
         self.works(after, None).await
@@ -90,7 +99,11 @@ async fn everything_happens(pooled: bool) {
     cluster.start(Some("-1h"));
     cluster.start(None);
     let leader = cluster.is_whole("joining").await;
-    assert_eq!(cluster.number("select count(distinct round(skew / 3600.0)) from commits"), 3, "the clocks differ");
+    assert_eq!(
+        cluster.number("select count(distinct round(skew / 3600.0)) from commits"),
+        3,
+        "the clocks differ"
+    );
 
     cluster.signal(leader, "-STOP");
     cluster.works("a pause", Some(leader)).await;
@@ -114,7 +127,9 @@ async fn everything_happens(pooled: bool) {
     cluster.is_whole("a restart").await;
 
     // It ends every lease while its holder is at work, so that only the fence stands in the way.
-    run(program("postroad").args(["tokens", "repair", "--yes", "--store", &cluster.url]), b"").await.ended(0, "");
+    run(program("postroad").args(["tokens", "repair", "--yes", "--store", &cluster.url]), b"")
+        .await
+        .ended(0, "");
     let repaired = "select count(distinct uri) from commits where token > 1000000000";
     eventually("all write with new tokens", async || cluster.number(repaired) == WRITERS).await;
     let leader = cluster.is_whole("a repair").await;
@@ -127,7 +142,8 @@ async fn everything_happens(pooled: bool) {
     assert!(patiently(cluster.nodes.get_mut(&leader).unwrap().0.wait()).await.unwrap().success());
 
     let last = cluster.number("select max(place) from commits");
-    let unhandled = format!("select count(*) from commits where place <= {last} and id not in (select id from notes)");
+    let unhandled =
+        format!("select count(*) from commits where place <= {last} and id not in (select id from notes)");
     eventually("every message is handled", async || cluster.number(&unhandled) == 0).await;
     for (fault, sql) in [
         (
@@ -136,12 +152,21 @@ async fn everything_happens(pooled: bool) {
         ),
         ("tokens with two owners", "select from commits group by uri, token having count(distinct pid) > 1"),
         ("messages handled twice", "select from notes group by id having count(*) > 1"),
-        ("messages of writes that were refused", "select from notes where id not in (select id from commits)"),
+        (
+            "messages of writes that were refused",
+            "select from notes where id not in (select id from commits)",
+        ),
         ("dead letters", "select from postroad.dead_letters"),
     ] {
-        assert_eq!(cluster.server.psql(&cluster.url, &format!("select count(*) from ({sql}) found")), "0", "{fault}");
+        assert_eq!(
+            cluster.server.psql(&cluster.url, &format!("select count(*) from ({sql}) found")),
+            "0",
+            "{fault}"
+        );
     }
-    assert!(cluster.number(&format!("select count(distinct token) from commits where uri = '{LEADER}'")) >= 6);
+    assert!(
+        cluster.number(&format!("select count(distinct token) from commits where uri = '{LEADER}'")) >= 6
+    );
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -30,7 +30,10 @@ impl Drop for Running {
 impl Crew {
     /// With a family `crew://0`, `crew://1` and so on.
     pub fn new(members: usize) -> Arc<Self> {
-        Arc::new(Self { members: Mutex::new((0..members).map(|n| n.to_string()).collect()), ..Self::default() })
+        Arc::new(Self {
+            members: Mutex::new((0..members).map(|n| n.to_string()).collect()),
+            ..Self::default()
+        })
     }
 
     pub fn app(self: &Arc<Self>, node: &str) -> App {
@@ -44,7 +47,11 @@ impl Crew {
 
     pub fn family(self: &Arc<Self>, scheme: &str, node: &str) -> Agent {
         let crew = self.clone();
-        Agent::family(scheme, move || std::future::ready(Ok(crew.members.lock().unwrap().clone())), self.work(node))
+        Agent::family(
+            scheme,
+            move || std::future::ready(Ok(crew.members.lock().unwrap().clone())),
+            self.work(node),
+        )
     }
 
     /// It takes a moment to stop.

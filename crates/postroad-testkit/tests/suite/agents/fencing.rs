@@ -59,7 +59,9 @@ async fn the_fence_stops_a_holder_that_does_not_know_of_its_successor(store: Tes
     let mut fenced = lease.begin().await.unwrap();
     write(&mut fenced, store.kind, 1).await;
     // By hand, so that nothing tells the node.
-    numbers(node.bus(), "update postroad.leases set epoch = epoch + 9 where name = 'crew://0'").await.unwrap();
+    numbers(node.bus(), "update postroad.leases set epoch = epoch + 9 where name = 'crew://0'")
+        .await
+        .unwrap();
     let error = fenced.commit().await.unwrap_err();
     assert!(error.is(faults::LEASE_LOST) && !lease.is_held(), "{error}");
     assert_eq!((effects(node.bus()).await, depth(node.bus(), "lab").await.ready), (vec![], 0));
@@ -81,7 +83,10 @@ async fn an_agent_whose_node_has_no_row_is_recovered(store: TestStore) {
 async fn a_steady_cluster_writes_one_row_for_each_heartbeat_and_nothing_else(store: TestStore) {
     let (crew, mut nodes) = (Crew::new(30), Vec::new());
     for name in ["a", "b", "c"] {
-        nodes.push(start(crew.app(name).heartbeat(Duration::from_millis(20), Duration::from_secs(600)), &store).await);
+        nodes.push(
+            start(crew.app(name).heartbeat(Duration::from_millis(20), Duration::from_secs(600)), &store)
+                .await,
+        );
     }
     crew.spreads("a10 b10 c10").await;
     let bus = nodes[0].bus();
@@ -100,7 +105,8 @@ async fn a_steady_cluster_writes_one_row_for_each_heartbeat_and_nothing_else(sto
         end loop;
     end $$";
     eventually("every table is audited", async || numbers(bus, audit).await.is_ok()).await;
-    let count = async |what| numbers(bus, &format!("select count(*) from writes where {what}")).await.unwrap()[0];
+    let count =
+        async |what| numbers(bus, &format!("select count(*) from writes where {what}")).await.unwrap()[0];
     // That is many evaluations, and a few rounds of clean-up.
     eventually("each node has beaten many times", async || count("beat").await > 300).await;
     assert_eq!((count("beat is not true").await, crew.spread()), (0, "a10 b10 c10".into()));

@@ -48,7 +48,10 @@ async fn a_new_leader_leads_within_a_second_of_a_stop_and_fifteen_of_a_crash() {
         assert!(tokens.len() == 3 && tokens.is_sorted_by(|a, b| a < b), "{tokens:?}");
         let log = store.node_log(i64::MAX, 100).await.unwrap().into_iter().rev().map(|entry| entry.event);
         let log = Vec::from_iter(log.filter(|event| !["moved", "left"].contains(&&**event)));
-        assert_eq!(log, ["joined", "elected", "joined", "stood-down", "elected", "joined", "evicted", "elected"]);
+        assert_eq!(
+            log,
+            ["joined", "elected", "joined", "stood-down", "elected", "joined", "evicted", "elected"]
+        );
     }
 }
 

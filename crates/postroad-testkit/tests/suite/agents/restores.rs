@@ -23,18 +23,23 @@ async fn a_restore_under_running_nodes_stops_their_agents_until_one_command_repa
     }
     let highest = bus.lease("x").await.unwrap().unwrap().token();
     crew.spreads("a2").await;
-    let restore = "with n as (delete from postroad.nodes), l as (delete from postroad.leases where app is not null)
+    let restore =
+        "with n as (delete from postroad.nodes), l as (delete from postroad.leases where app is not null)
                    update postroad.tokens set highest = 0";
     eventually("it is restored", async || numbers(bus, restore).await.is_ok()).await;
     reports(bus, faults::MEMBERSHIP_LOST).await;
-    let has_told = async || bus.store().glance("crew").await.unwrap().nodes.iter().any(|n| n.vitals.token > 0);
+    let has_told =
+        async || bus.store().glance("crew").await.unwrap().nodes.iter().any(|n| n.vitals.token > 0);
     eventually("the old node has told what it saw", has_told).await;
 
     // It has seen no token itself.
     let new = start(app("b"), &store).await;
     reports(new.bus(), faults::TOKEN_REGRESSED).await;
     let error = new.bus().lease("x").await.unwrap_err();
-    assert!(error.is(faults::TOKEN_REGRESSED) && error.message().contains("tokens repair --above"), "{error}");
+    assert!(
+        error.is(faults::TOKEN_REGRESSED) && error.message().contains("tokens repair --above"),
+        "{error}"
+    );
     assert_eq!(bus.request::<i64>(job(1, []), AGES).await.unwrap(), 2);
     assert_eq!((crew.leader(), crew.spread()), (None, String::new()));
 
@@ -51,7 +56,9 @@ async fn a_resource_that_has_seen_a_higher_token_reveals_a_restore(store: TestSt
     reports(node.bus(), faults::TOKEN_REGRESSED).await;
     crew.runs_on(LEADER, None).await;
     postroad(&store, "tokens repair --yes --above 9223372036854775807").await.ended(2, "--above");
-    postroad(&store, &format!("tokens repair --yes --above {seen}")).await.ended(0, "raised the highest token");
+    postroad(&store, &format!("tokens repair --yes --above {seen}"))
+        .await
+        .ended(0, "raised the highest token");
     crew.lease("crew://0").await.observe(seen).unwrap();
 }
 

@@ -78,7 +78,8 @@ async fn a_family_that_cannot_be_listed_keeps_its_members() {
             }
         }
     };
-    let (node, _) = start_wired(App::new("crew").agent(Agent::family("crew", list, crew.work("a"))), &store).await;
+    let (node, _) =
+        start_wired(App::new("crew").agent(Agent::family("crew", list, crew.work("a"))), &store).await;
     crew.spreads("a2").await;
     assert_eq!((crew.starts(), node.bus().metrics().faults(faults::AGENTS_UNLISTED)), (2, 5));
 }
@@ -90,7 +91,16 @@ async fn every_mistake_about_agents_is_reported_at_start() {
     let app = uris.iter().fold(crew.app(""), |app, uri| app.agent(Agent::new(*uri, crew.work("a"))));
     let error = app.capacity(Capacity::new()).start("memory://").await.unwrap_err();
     assert!(error.is(faults::BAD_WIRING));
-    for part in ["\"bare\" needs", "\"Big://x\" needs", "agent's name", "kept for", "\"twice://x\" is", "\"crew://0\" is", "node's name", "monitor"] {
+    for part in [
+        "\"bare\" needs",
+        "\"Big://x\" needs",
+        "agent's name",
+        "kept for",
+        "\"twice://x\" is",
+        "\"crew://0\" is",
+        "node's name",
+        "monitor",
+    ] {
         assert!(error.message().contains(part), "{part}: {error}");
     }
     let error = crew.app("a").election("zookeeper://host").start("memory://").await.unwrap_err();

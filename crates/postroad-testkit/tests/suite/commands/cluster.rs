@@ -13,21 +13,34 @@ on_stores!([Postgres]: an_operator_pins_an_agent_and_drains_a_node);
 
 async fn why(store: &TestStore, uri: &str, state: &str) -> Value {
     let words = format!("agents why {uri} --json");
-    eventually(&format!("{uri} is {state}"), async || postroad(store, &words).await.out.contains(&format!(":{state:?}"))).await;
+    eventually(&format!("{uri} is {state}"), async || {
+        postroad(store, &words).await.out.contains(&format!(":{state:?}"))
+    })
+    .await;
     postroad(store, &words).await.object()
 }
 
 async fn an_operator_sees_a_node_and_its_agents_and_pauses_one(store: TestStore) {
     let crew = Crew::new(2);
     let failing = Agent::new("failing://x", async |_| Err("no \u{1b}[2J route".into()));
-    let node = start(crew.quick("a").agent(failing).capacity(Capacity::new().monitor(|| Some(42.0))), &store).await;
+    let node =
+        start(crew.quick("a").agent(failing).capacity(Capacity::new().monitor(|| Some(42.0))), &store).await;
     crew.spreads("a2").await;
     let _report = node.bus().lease("report").await.unwrap();
-    eventually("it has advised", async || postroad(&store, "advice --json").await.out.contains("\"nodes\":1")).await;
+    eventually("it has advised", async || {
+        postroad(&store, "advice --json").await.out.contains("\"nodes\":1")
+    })
+    .await;
     eventually("it has a load", async || postroad(&store, "nodes --json").await.object()["load"] == 42).await;
     let seen = postroad(&store, "nodes --json").await.object();
-    assert_eq!([&seen["pid"], &seen["leader"], &seen["name"]], [&json!(std::process::id()), &json!(true), &json!("a")]);
-    assert_eq!([&seen["agents"], &seen["leases"]], [&json!(["crew://0", "crew://1", "failing://x"]), &json!(["lease://report"])]);
+    assert_eq!(
+        [&seen["pid"], &seen["leader"], &seen["name"]],
+        [&json!(std::process::id()), &json!(true), &json!("a")]
+    );
+    assert_eq!(
+        [&seen["agents"], &seen["leases"]],
+        [&json!(["crew://0", "crew://1", "failing://x"]), &json!(["lease://report"])]
+    );
     postroad(&store, "nodes").await.printed("leader");
     postroad(&store, "nodes --app other").await.ended(0, "no nodes");
 
@@ -36,7 +49,10 @@ async fn an_operator_sees_a_node_and_its_agents_and_pauses_one(store: TestStore)
     assert_eq!(why(&store, "crew://0", "running").await["moves"][0]["node"], seen["id"]);
     postroad(&store, "agents pause crew://0").await.ended(0, "paused the agent");
     why(&store, "crew://0", "paused").await;
-    assert_eq!(postroad(&store, "agents list --json").await.each("state"), json!(["paused", "running", "failing"]));
+    assert_eq!(
+        postroad(&store, "agents list --json").await.each("state"),
+        json!(["paused", "running", "failing"])
+    );
     postroad(&store, "agents pause crew://9").await.ended(1, "there is no agent");
     node.shutdown().await.unwrap();
 
@@ -70,5 +86,8 @@ async fn an_operator_pins_an_agent_and_drains_a_node(store: TestStore) {
     postroad(&store, "nodes drain a").await.ended(2, "--yes");
     postroad(&store, "nodes drain a --yes").await.ended(0, "to drain");
     crew.spreads("b2").await;
-    eventually("it has left", async || postroad(&store, "nodes --json").await.each("name") == json!(["b", "off"])).await;
+    eventually("it has left", async || {
+        postroad(&store, "nodes --json").await.each("name") == json!(["b", "off"])
+    })
+    .await;
 }

@@ -4,9 +4,10 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad::{App, Failure, Message, Node, Outgoing, Result, Step, faults};
+use postroad::{App, Failure, Message, Outgoing, Result, Step, faults};
+use postroad_core::Entropy;
 use postroad_core::store::{Cluster, Wake};
-use postroad_core::{Entropy, Timestamp};
+use postroad_stores::memory::Network;
 use postroad_testkit::{TestStore, eventually, on_stores};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
