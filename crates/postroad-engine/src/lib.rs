@@ -9,6 +9,7 @@ pub mod deploys;
 mod instances;
 mod messages;
 mod node;
+pub mod placement;
 mod replies;
 mod steps;
 pub mod testing;

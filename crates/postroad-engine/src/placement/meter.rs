@@ -1,0 +1,87 @@
+//! Reads a node's monitors on a thread of their own, so that none can hold up the heartbeat.
+//!
+//! Nobody joins that thread, since a monitor may never return. It shows that it is stuck by letting its reading go stale.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use postroad_core::lock;
+
+use super::load::Capacity;
+
+/// A reading is stale after this many periods, but never so soon that a late wake-up is enough.
+const STALE_PERIODS: u32 = 3;
+const MIN_STALE: Duration = Duration::from_secs(1);
+
+/// This node's latest load. Its thread ends when the last clone is dropped.
+#[derive(Clone, Debug)]
+pub struct Meter {
+    latest: Arc<Mutex<Latest>>,
+    /// `None` where there is no thread to wait for.
+    stale_after: Option<Duration>,
+    full_at: Option<u64>,
+    _running: mpsc::Sender<()>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Latest {
+    at: Option<Instant>,
+    monitors: Option<u8>,
+    depth: Option<u8>,
+}
+
+impl Meter {
+    /// Reads the monitors now, and then every `period`.
+    pub fn start(capacity: Capacity, period: Duration) -> Self {
+        let Capacity { monitors, full_at, .. } = capacity;
+        let (running, dropped) = mpsc::channel();
+        let latest = Arc::new(Mutex::new(Latest::default()));
+        let stale_after = (!monitors.is_empty()).then(|| period.saturating_mul(STALE_PERIODS).max(MIN_STALE));
+        let meter = Self { latest: latest.clone(), stale_after, full_at, _running: running };
+        if monitors.is_empty() {
+            return meter;
+        }
+        let spawned = std::thread::Builder::new().name("postroad-load".into()).spawn(move || {
+            loop {
+                let readings = monitors.iter().filter_map(|monitor| {
+                    catch_unwind(AssertUnwindSafe(|| lock(monitor).read())).ok().flatten().and_then(points)
+                });
+                let (highest, now) = (readings.max(), Instant::now());
+                let mut latest = lock(&latest);
+                (latest.monitors, latest.at) = (highest, Some(now));
+                drop(latest);
+                if dropped.recv_timeout(period) != Err(RecvTimeoutError::Timeout) {
+                    return;
+                }
+            }
+        });
+        if let Err(error) = spawned {
+            tracing::warn!(%error, "cannot start the thread that reads load monitors, so this node has no reading");
+        }
+        meter
+    }
+
+    /// The highest reading, unless there is none or the monitors have not answered lately. It waits for no monitor.
+    pub fn load(&self) -> Option<u8> {
+        let latest = *lock(&self.latest);
+        let fresh = self.stale_after.is_none_or(|limit| latest.at.is_some_and(|at| at.elapsed() <= limit));
+        latest.monitors.max(latest.depth).filter(|_| fresh)
+    }
+
+    /// Whether [`set_depth`](Self::set_depth) has any effect.
+    pub fn wants_depth(&self) -> bool {
+        self.full_at.is_some()
+    }
+
+    /// Records this node's share of the backlog. It counts until the next call.
+    pub fn set_depth(&self, messages: u64) {
+        lock(&self.latest).depth =
+            self.full_at.and_then(|full_at| points(100.0 * messages as f64 / full_at as f64));
+    }
+}
+
+fn points(load: f64) -> Option<u8> {
+    (!load.is_nan()).then(|| load.clamp(0.0, 100.0).round() as u8)
+}
