@@ -145,10 +145,8 @@ fn cluster_that_follows_the_advice_settles_near_what_its_traffic_needs() {
             run.signs.oldest = Duration::from_secs(run.signs.backlog / arriving);
             run.signs.handled_per_second = handled as f64 / TICK.as_secs_f64();
             nodes = run.tick().nodes;
-            assert!(
-                tick < 2160 || (needed - 1..=needed * 3 / 2 + 1).contains(&nodes),
-                "{nodes} for {needed}"
-            );
+            let (lean, prompt) = (nodes <= needed * 3 / 2 + 1, run.signs.oldest.as_secs() <= 120);
+            assert!(tick < 2160 || (lean && prompt), "{nodes} for {needed}, {:?} behind", run.signs.oldest);
         }
     });
 }

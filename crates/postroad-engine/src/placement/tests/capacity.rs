@@ -9,10 +9,6 @@ fn for_settled(property: impl Fn(&Cluster)) {
         let mut cluster = Cluster::tangled(dice);
         cluster.evaluate(true);
         cluster.join(50);
-        cluster
-            .agents
-            .iter_mut()
-            .for_each(|agent| agent.pin.take_if(|_| agent.affinity.is_some()).map_or((), drop));
         property(&cluster.with_loads(dice));
     });
 }

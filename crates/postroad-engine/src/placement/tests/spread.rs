@@ -90,7 +90,9 @@ fn order_of_members_and_agents_decides_nothing() {
 fn rolling_deploy_moves_each_agent_a_bounded_number_of_times() {
     for_seeds(12, |dice| {
         let (nodes, surge, by_capacity) = (5 + dice.below(36), dice.one_in(2), dice.one_in(2));
-        let mut cluster = Cluster::plain(nodes, 400, |n| n % 3);
+        let mut cluster = Cluster::plain(0, 400, |n| n % 3);
+        // Random, as real ids are. Ties go to the lowest id, which must not also be the next to leave.
+        (0..nodes).for_each(|_| cluster.join(dice.0.node_id().0));
         cluster.lines = by_capacity.then(Lines::default);
         cluster.evaluate(true);
         let mut moves = vec![0; 400];
