@@ -110,7 +110,8 @@ impl<'a> Spread<'a> {
         for plain_only in [true, false] {
             let mut moved = true;
             while std::mem::take(&mut moved) {
-                for kind in 0..self.kinds.len() {
+                // Backwards, since lone agents fill a gap exactly, where an affinity overshoots in some scheme.
+                for kind in (0..self.kinds.len()).rev() {
                     let targets = self.targets(kind, Room::NoReading);
                     while let Some((from, to)) = self.evening_move(kind, &targets, plain_only) {
                         self.shift(kind, from, to);
@@ -129,14 +130,16 @@ impl<'a> Spread<'a> {
             let (from, to) = (self.crowding(index, from), self.crowding(index, to));
             if plain_only { to.0 + squares < from.0 } else { (to.0 + squares, to.1 + size) < from }
         };
-        let emptiest = self.emptiest(index, targets.iter().copied())?;
-        let givers = kind.nodes.iter().copied().filter(|&node| self.room[node] <= Room::NoReading);
-        let mut sources: Vec<usize> =
-            givers.clone().filter(|&from| self.has[index][from] > 0 && evens(from, emptiest)).collect();
-        if plain_only && !sources.is_empty() {
-            let most = givers.map(|node| self.crowding(index, node).0).max()?;
-            sources.retain(|&from| self.crowding(index, from).0 == most);
+        let mut givers = kind.nodes.iter().copied().filter(|&node| self.room[node] <= Room::NoReading);
+        let mut sources: Vec<usize> = givers.clone().filter(|&from| self.has[index][from] > 0).collect();
+        if plain_only {
+            let most = sources.iter().map(|&from| self.crowding(index, from).0).max()?;
+            if givers.any(|node| self.crowding(index, node).0 > most) {
+                return None;
+            }
         }
+        let emptiest = self.emptiest(index, targets.iter().copied())?;
+        sources.retain(|&from| evens(from, emptiest));
         sources.sort_by_cached_key(|&from| Reverse(self.crowding(index, from)));
         sources.into_iter().find_map(|from| {
             // Otherwise a node that has shed its way down to the receiving line is sent straight back over the other.

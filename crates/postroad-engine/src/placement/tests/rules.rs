@@ -130,3 +130,17 @@ fn affinities_are_spread_evenly_too() {
     assert_eq!(cluster.evaluate(true).len(), 9);
     cluster.assert_even();
 }
+
+#[test]
+fn joining_node_takes_little_more_than_its_share_among_affinities() {
+    for_seeds(20, |dice| {
+        let mut cluster = Cluster::plain(9, 600, |_| dice.below(5));
+        for agent in &mut cluster.agents {
+            agent.affinity = dice.one_in(3).then(|| dice.below(60).to_string());
+        }
+        cluster.evaluate(true);
+        cluster.join(9);
+        let moves = cluster.evaluate(true).len();
+        assert!((60..=66).contains(&moves), "{moves} moves");
+    });
+}
