@@ -36,8 +36,10 @@ pub(crate) struct Agency {
 impl Agency {
     pub fn start(&self, wiring: &Wiring) {
         let host = || std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
-        let host = || host().or_else(|| ["HOSTNAME", "COMPUTERNAME"].iter().find_map(|v| std::env::var(v).ok()));
-        self.name.get_or_init(|| wiring.agents.node_name.clone().or_else(host).unwrap_or_default().trim().into());
+        let host =
+            || host().or_else(|| ["HOSTNAME", "COMPUTERNAME"].iter().find_map(|v| std::env::var(v).ok()));
+        self.name
+            .get_or_init(|| wiring.agents.node_name.clone().or_else(host).unwrap_or_default().trim().into());
         *lock(&self.requests) = Some(mpsc::channel(REQUESTS));
         let capacity = wiring.agents.capacity.clone();
         *lock(&self.meter) = capacity.map(|capacity| Meter::start(capacity, wiring.settings.heartbeat));

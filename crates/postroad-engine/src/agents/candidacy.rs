@@ -22,7 +22,13 @@ pub(super) struct Ballot {
 }
 
 /// A node that is cut off from its store resigns here, since its coordinator may be stuck in a call.
-pub(super) async fn stand(context: Arc<Context>, node: NodeId, election: Election, ballot: Ballot, member: Arc<Confirmed>) {
+pub(super) async fn stand(
+    context: Arc<Context>,
+    node: NodeId,
+    election: Election,
+    ballot: Ballot,
+    member: Arc<Confirmed>,
+) {
     let (settings, agency) = (context.wiring.settings, &context.agency);
     let mut candidate = election.candidate(&node.to_string(), settings.node_timeout);
     let mut standing = ballot.standing.subscribe();
@@ -31,7 +37,8 @@ pub(super) async fn stand(context: Arc<Context>, node: NodeId, election: Electio
         context.signals.coordinator.notify_one();
     };
     loop {
-        let (started, term, seen) = (Instant::now(), ballot.term.borrow().clone(), agency.elected.load(SeqCst));
+        let (started, term, seen) =
+            (Instant::now(), ballot.term.borrow().clone(), agency.elected.load(SeqCst));
         // Others must notice a resignation soon.
         let mut wait = settings.heartbeat / 4;
         // A token that a resource has outrun is of no more use.
@@ -40,7 +47,11 @@ pub(super) async fn stand(context: Arc<Context>, node: NodeId, election: Electio
         let result = if wanted && !spent && member.until().is_some() {
             // Short enough for a second try within the grace period.
             let claimed = timeout_at(after(settings.node_timeout / 3), candidate.claim(seen)).await;
-            claimed.unwrap_or_else(|_| Err(faults::ELECTION_UNAVAILABLE.error(format!("{election} did not answer")))).map(Some)
+            claimed
+                .unwrap_or_else(|_| {
+                    Err(faults::ELECTION_UNAVAILABLE.error(format!("{election} did not answer")))
+                })
+                .map(Some)
         } else if term.is_some() {
             let resigned = candidate.resign().await;
             tell(None);
@@ -53,7 +64,9 @@ pub(super) async fn stand(context: Arc<Context>, node: NodeId, election: Electio
             Ok(Some(tally)) if tally.won => {
                 agency.elected.fetch_max(tally.token, SeqCst);
                 let known = term.filter(|term| term.token == tally.token);
-                let term = known.clone().unwrap_or(Term { token: tally.token, confirmed: Arc::new(Confirmed::default()) });
+                let term = known
+                    .clone()
+                    .unwrap_or(Term { token: tally.token, confirmed: Arc::new(Confirmed::default()) });
                 term.confirmed.extend(started, settings.node_timeout);
                 if known.is_none() {
                     tell(Some(term));

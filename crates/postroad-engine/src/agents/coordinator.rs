@@ -52,7 +52,12 @@ pub(crate) struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(context: &Arc<Context>, node: NodeId, confirmed: Arc<Confirmed>, stopped: CancellationToken) -> Self {
+    pub fn new(
+        context: &Arc<Context>,
+        node: NodeId,
+        confirmed: Arc<Confirmed>,
+        stopped: CancellationToken,
+    ) -> Self {
         Self {
             context: context.clone(),
             node,
@@ -73,7 +78,8 @@ impl Coordinator {
 
     /// Runs until it is dropped, which ends its leases and their work.
     pub async fn run(mut self) {
-        let (context, node, offer, ballot) = (self.context.clone(), self.node, self.offer.clone(), self.ballot.clone());
+        let (context, node, offer, ballot) =
+            (self.context.clone(), self.node, self.offer.clone(), self.ballot.clone());
         let member = self.confirmed.clone();
         let hosting = async {
             if context.wiring.settings.mode != Mode::AgentsOff {
@@ -180,7 +186,8 @@ impl Coordinator {
     /// Reads the board if it may have changed, and returns whether it did.
     async fn read_board(&mut self, glance: &Glance, me: &Presence) -> Result<bool> {
         let context = &self.context;
-        let members = BTreeMap::from_iter(glance.nodes.iter().map(|node| (node.node, (node.offer, node.draining))));
+        let members =
+            BTreeMap::from_iter(glance.nodes.iter().map(|node| (node.node, (node.offer, node.draining))));
         if let Some((changes, known)) = &self.view {
             if (*changes, known) == (glance.changes, &members) {
                 return Ok(false);
@@ -195,7 +202,8 @@ impl Coordinator {
             }
         }
         self.whole = self.leader.is_some();
-        self.board = context.store.board(context.wiring.app_name(), (!self.whole).then_some(self.node)).await?;
+        self.board =
+            context.store.board(context.wiring.app_name(), (!self.whole).then_some(self.node)).await?;
         self.holdings.reconcile(&self.board).await?;
         self.view = Some((glance.changes, members));
         Ok(true)
@@ -218,7 +226,8 @@ impl Coordinator {
         let mut adopted = BTreeSet::new();
         let agreed = hosts.iter().all(|host| host.offer == Some(offer.digest));
         let settled = self.settling.take_if(|until| agreed || now >= *until).is_some();
-        if (self.leader.is_some() || leaderless) && (fresh || periodic || settled) && self.settling.is_none() {
+        if (self.leader.is_some() || leaderless) && (fresh || periodic || settled) && self.settling.is_none()
+        {
             if !std::mem::replace(&mut self.whole, true) {
                 self.board = context.store.board(context.wiring.app_name(), None).await?;
             }
@@ -229,7 +238,8 @@ impl Coordinator {
             let plan = self.planner.plan(&context, &hosts, &self.board, periodic && !leaderless);
             match &mut self.leader {
                 Some(leader) => leader.place(&self.board, &plan).await?,
-                None => adopted.extend(plan.iter().filter(|(_, to)| to.node == Some(self.node)).map(|(uri, _)| *uri)),
+                None => adopted
+                    .extend(plan.iter().filter(|(_, to)| to.node == Some(self.node)).map(|(uri, _)| *uri)),
             }
         }
 
@@ -244,7 +254,8 @@ impl Coordinator {
             placed_here && offer.agents.contains_key(uri) && !record.is_some_and(|record| record.paused)
         };
         holdings.agents().filter(|lease| !wanted(lease.uri())).for_each(|lease| lease.0.stop.cancel());
-        let known = BTreeSet::from_iter(board.agents.keys().map(String::as_str).chain(adopted.iter().copied()));
+        let known =
+            BTreeSet::from_iter(board.agents.keys().map(String::as_str).chain(adopted.iter().copied()));
         let free = known.into_iter().filter(|uri| board.holder(uri).is_none() && holdings.get(uri).is_none());
         let due = Vec::from_iter(free.filter(|uri| wanted(uri)).map(String::from));
         for lease in holdings.acquire(&due, None).await? {

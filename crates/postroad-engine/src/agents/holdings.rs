@@ -62,7 +62,9 @@ impl Holdings {
         let context = &self.context;
         let (epoch, taken) = context.store.acquire(context.wiring.app_name(), self.node, uris).await?;
         if !taken.is_empty() && context.agency.token.fetch_max(epoch, SeqCst) >= epoch {
-            return Err(faults::LEASE_LOST.error(format!("the new token {epoch} is not above all that were seen")));
+            return Err(
+                faults::LEASE_LOST.error(format!("the new token {epoch} is not above all that were seen"))
+            );
         }
         let hold = |uri: String| {
             let lost = CancellationToken::new();

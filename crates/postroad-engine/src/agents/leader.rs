@@ -53,20 +53,34 @@ impl Leader {
                 let stays = *why == Why::Stays && record.why != unmet;
                 record.node == *node && (stays || record.why == why.to_string())
             });
-            placements.extend((!unchanged).then(|| Placement { uri: (*uri).into(), node: *node, why: why.to_string() }));
+            placements.extend((!unchanged).then(|| Placement {
+                uri: (*uri).into(),
+                node: *node,
+                why: why.to_string(),
+            }));
         }
         let mut forgotten = Vec::new();
         for (uri, record) in board.agents.iter().filter(|(uri, _)| !plan.contains_key(uri.as_str())) {
             const WHY: &str = "no node offers it";
-            placements.extend((record.why != WHY).then(|| Placement { uri: uri.clone(), node: None, why: WHY.into() }));
+            placements.extend((record.why != WHY).then(|| Placement {
+                uri: uri.clone(),
+                node: None,
+                why: WHY.into(),
+            }));
             forgotten.extend((record.pin.is_none() && !record.paused).then(|| uri.clone()));
         }
         if placements.is_empty() && forgotten.is_empty() {
             return Ok(());
         }
         let context = self.context();
-        match context.store.place(context.wiring.app_name(), self.lease.0.epoch, &placements, &forgotten).await {
-            Err(error) if error.is(faults::MEMBERSHIP_LOST) => drop(self.lease.lose("the fence refused a plan")),
+        match context
+            .store
+            .place(context.wiring.app_name(), self.lease.0.epoch, &placements, &forgotten)
+            .await
+        {
+            Err(error) if error.is(faults::MEMBERSHIP_LOST) => {
+                drop(self.lease.lose("the fence refused a plan"))
+            }
             result => result?,
         }
         context.wake(Wake::AGENTS);
@@ -96,8 +110,10 @@ impl Leader {
         let (backlog, oldest) = backlog(&context).await?;
         let counts = nodes.iter().map(|node| (node.node, node.vitals.handled)).collect();
         let (then, before) = std::mem::replace(&mut self.handled, (now, counts));
-        let handled = nodes.iter().filter_map(|node| node.vitals.handled.checked_sub(*before.get(&node.node)?));
-        let mut round_trips = Vec::from_iter(nodes.iter().map(|node| node.vitals.beat_micros).filter(|n| *n > 0));
+        let handled =
+            nodes.iter().filter_map(|node| node.vitals.handled.checked_sub(*before.get(&node.node)?));
+        let mut round_trips =
+            Vec::from_iter(nodes.iter().map(|node| node.vitals.beat_micros).filter(|n| *n > 0));
         round_trips.sort_unstable();
         let advice = self.adviser.advise(&Signs {
             at: now - self.since,
@@ -106,8 +122,11 @@ impl Leader {
             waiting_agents: self.waiting,
             backlog,
             oldest,
-            handled_per_second: handled.map(|n| n as f64).sum::<f64>() / (now - then).as_secs_f64().max(0.001),
-            store_latency: Duration::from_micros(round_trips.get(round_trips.len() / 2).copied().unwrap_or(0)),
+            handled_per_second: handled.map(|n| n as f64).sum::<f64>()
+                / (now - then).as_secs_f64().max(0.001),
+            store_latency: Duration::from_micros(
+                round_trips.get(round_trips.len() / 2).copied().unwrap_or(0),
+            ),
         });
         context.monitor.set(Gauge::AdvisedNodes, Some(advice.nodes));
         *lock(&context.agency.advice) = serde_json::to_value(advice).ok();

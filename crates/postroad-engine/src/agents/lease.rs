@@ -164,7 +164,8 @@ impl Lease {
 
     fn error(&self, why: &str) -> Error {
         let Holding { node, uri, .. } = &*self.0;
-        faults::LEASE_LOST.error(format!("node {node} no longer holds {uri:?} with the token {}: {why}", self.token()))
+        faults::LEASE_LOST
+            .error(format!("node {node} no longer holds {uri:?} with the token {}: {why}", self.token()))
     }
 }
 

@@ -77,7 +77,9 @@ async fn list(agent: &Agent) -> Result<Offered, String> {
             let affinity = agent.affinity.as_ref().map(|group| group(&name));
             let checked = limits::check_name("a member", &name)
                 .and_then(|()| affinity.iter().try_for_each(|text| limits::check_name("an affinity", text)));
-            checked.map(|()| (format!("{scheme}://{name}"), affinity)).map_err(|error| error.message().to_owned())
+            checked
+                .map(|()| (format!("{scheme}://{name}"), affinity))
+                .map_err(|error| error.message().to_owned())
         };
         names.into_iter().map(member).collect()
     };

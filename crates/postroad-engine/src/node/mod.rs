@@ -24,8 +24,8 @@ use postroad_core::store::{Outlook, StoreKind, Wake};
 use postroad_core::{Error, Fault, NodeId, Result, faults, lock};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
-use tokio_util::sync::CancellationToken;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use self::dispatcher::Dispatcher;
 use self::heartbeat::Heartbeat;

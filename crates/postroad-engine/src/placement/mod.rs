@@ -2,8 +2,6 @@
 //!
 //! [`plan`] and the [`Adviser`] do no I/O and read no clock. Only the [`Meter`] and its monitors do.
 
-#![allow(dead_code)]
-
 mod advice;
 mod load;
 mod meter;
