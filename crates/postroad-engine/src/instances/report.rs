@@ -157,7 +157,8 @@ impl<'a> InstanceReport<'a> {
     }
 }
 
-/// A dead letter may hold the instance's key, and that is when an operator steps in.
+/// A message that is being retried, or waits for a newer build, holds the instance's key, and that is when an
+/// operator steps in.
 fn keyless(record: &Record, notice: &Notice) -> Outgoing {
     let mut message = Outgoing::notice(notice).queue(&record.definition).for_tenant(record.tenant.as_deref());
     message.meta.to = Some(record.id.into());

@@ -355,10 +355,13 @@ async fn a_parked_workflow_is_resumed_and_cancelled_past_a_held_key(store: TestS
     shop.broken.store(true, SeqCst);
     shop.send([review("r"), review("s")]).await;
     for id in ["r", "s"] {
-        // It is not an `Approved`, so it is dead-lettered, and holds the instance's key.
+        // It is not an `Approved`, so it is dead-lettered, which does not hold the instance's key.
         shop.ask(&format!("workflows signal {id} approved 0")).await;
+        // One of a type that this build lacks does.
+        let key = show(&store, &format!("workflows show {id}")).await["id"].as_str().unwrap().to_owned();
+        shop.send([Outgoing::json("newer", "0").queue("shop/review").key(key)]).await;
     }
-    assert_eq!(postroad(&store, "dlq list --json").await.each("holds_key"), json!([true, true]));
+    assert_eq!(postroad(&store, "dlq list --json").await.each("holds_key"), json!([false, false]));
     let parked = postroad(&store, "workflows show r").await;
     for part in ["parked", "it panicked: a bug", "not yet seen by its code: started by charge 21"] {
         parked.printed(part);
