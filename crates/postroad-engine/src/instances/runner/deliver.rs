@@ -1,6 +1,6 @@
 //! What becomes of one message: it starts an instance, gets a turn on one, is early, or is late.
 
-use postroad_core::store::{InstanceKind, Outcome, Status};
+use postroad_core::store::{InstanceKind, Outcome, Record, Status};
 use postroad_core::{Counter, InstanceId, Notice, Sought, Unanswered, faults, limits};
 use serde_json::value::RawValue;
 
@@ -9,7 +9,7 @@ use crate::instances::definition::{Input, Logic, NotFound, StrayHandler};
 use crate::instances::instance::Opened;
 use crate::instances::progress::MadeCall;
 use crate::instances::turn::DEADLINE;
-use crate::instances::{Cache, CallError, Snapshot, Stray, Turn};
+use crate::instances::{Cache, CallError, Definition, Snapshot, Stray, Turn};
 use crate::{Delivery, Failure, Result};
 
 /// The most that can wait for one instance's result by `request` or by a call.
@@ -302,6 +302,12 @@ impl<'a> Turn<'a> {
     }
 
     async fn apply(&mut self, happening: Happening<'_>, cache: &Cache) -> Result {
+        let (Record { id, kind, .. }, Definition { name, kind: defined, .. }) =
+            (&self.instance.record, self.definition);
+        if kind != defined {
+            let why = format!("{id} is a {kind}, and in this build {name:?} is a {defined}: rename that");
+            return Err(failed(faults::STATE_UNREADABLE.error(why)));
+        }
         match &self.definition.logic {
             Logic::Saga(transitions) => transitions.apply(self, happening),
             Logic::Workflow(code) => code.apply(self, happening, cache).await,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad::{Message, Node, Outgoing, Saga, Status, faults};
+use postroad::{Message, Node, Outgoing, Saga, Status, Workflow, faults};
 use postroad_core::store::Shelf;
 use postroad_testkit::{Kind, TestStore, eventually, on_stores};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ on_stores! { [Memory, Sqlite, Postgres]:
     a_state_is_upgraded_through_every_version_once,
     an_unreadable_state_is_a_fault_and_never_a_fresh_start,
     an_instance_whose_state_is_unreadable_can_be_cancelled,
+    a_saga_does_not_take_over_the_instances_of_a_workflow_of_its_name,
     a_newer_state_waits_for_its_build_and_holds_up_no_other,
     an_old_build_reads_a_newer_instances_result_and_leaves_its_late_messages,
     a_timer_of_a_newer_build_waits_for_that_build,
@@ -99,6 +100,27 @@ async fn an_instance_whose_state_is_unreadable_can_be_cancelled(store: TestStore
     assert!(order(bus, 1).result::<()>(AGES).await.unwrap_err().is(faults::COMPENSATED));
     assert_eq!(lab.order(), [2, -2, -1]);
     assert!(order(bus, 1).state::<Seen>().await.unwrap_err().is(faults::STATE_UNREADABLE));
+}
+
+async fn a_saga_does_not_take_over_the_instances_of_a_workflow_of_its_name(store: TestStore) {
+    let flow = Workflow::new("order", |_: Open, flow| async move {
+        // A state that the saga could read.
+        flow.set_state(&[1]);
+        flow.call(job(1, [])).undo(job(-1, [])).await?;
+        flow.sleep(DAY).await;
+        Ok(())
+    });
+    let old = start(Lab::new().app().workflow(flow), &store).await;
+    old.bus().send(open(1, 1, []).to("order", ORDER.of(1))).await.unwrap();
+    old.until_idle().await.unwrap();
+    old.shutdown().await.unwrap();
+
+    let lab = Lab::new();
+    let node = deploy(&lab, saga(), &store, vec![tell(1, 2, [Complete])]).await;
+    assert_eq!(dead_faults(node.bus()).await, [[faults::STATE_UNREADABLE.id()]]);
+    order(node.bus(), 1).cancel("its code is gone").await.unwrap();
+    assert!(order(node.bus(), 1).result::<()>(AGES).await.unwrap_err().is(faults::COMPENSATED));
+    assert_eq!(lab.order(), [-1]);
 }
 
 async fn a_newer_state_waits_for_its_build_and_holds_up_no_other(store: TestStore) {
