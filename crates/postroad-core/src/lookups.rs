@@ -9,6 +9,9 @@ use serde_json::Value;
 
 use crate::{InstanceId, MessageId, Result, faults, limits};
 
+/// A value is stored inside other JSON, and the whole must read back.
+const VALUE_DEPTH: usize = 32;
+
 /// A name under which instances are found, and the type of its values: a number, a text, or a tuple of them.
 ///
 /// Among the running instances of one definition and tenant, a value belongs to at most one.
@@ -94,6 +97,10 @@ impl Lookup {
             By::AcrossTenants(name, value) => ("", name, value),
             By::Unwritable(why) => return Err(faults::INVALID_MESSAGE.error(format!("cannot write {why}"))),
         };
+        if !nests_within(value, VALUE_DEPTH) {
+            let why = format!("the correlation {name:?} is nested more than {VALUE_DEPTH} deep");
+            return Err(faults::OVER_LIMIT.error(why));
+        }
         let value = value.to_string();
         limits::check_name("the correlation", name)?;
         limits::check_size(&format!("the correlation {name:?}"), value.len(), limits::TEXT_BYTES)?;
@@ -107,6 +114,15 @@ impl Lookup {
             long if long.len() > limits::TEXT_BYTES => MessageId::derive(&[&long]).to_string(),
             key => key,
         }
+    }
+}
+
+fn nests_within(value: &Value, depth: usize) -> bool {
+    let inner = |value| nests_within(value, depth - 1);
+    match value {
+        Value::Array(items) => depth > 0 && items.iter().all(inner),
+        Value::Object(fields) => depth > 0 && fields.values().all(inner),
+        _ => true,
     }
 }
 

@@ -18,6 +18,7 @@ on_stores! { [Memory, Sqlite, Postgres]:
     an_event_that_follows_from_another_sagas_instance_is_not_ours,
     a_successor_gets_none_of_the_old_instances_timers_and_replies,
     a_correlation_over_its_limit_is_dead_lettered_alone,
+    a_correlation_too_deep_to_read_back_makes_no_instance,
     a_crash_before_the_commit_applies_the_step_once,
 }
 on_stores! { [Memory, Postgres]:
@@ -166,6 +167,18 @@ async fn a_correlation_over_its_limit_is_dead_lettered_alone(store: TestStore) {
     shop.run([open(2_000, 0, []), open(1, 0, [])]).await;
     assert_eq!(dead_faults(&shop.bus).await, [[faults::OVER_LIMIT.id()]]);
     assert!(shop.bus.instance("order", "x").snapshot().await.unwrap().is_some());
+}
+
+async fn a_correlation_too_deep_to_read_back_makes_no_instance(store: TestStore) {
+    let nested = |depth: i64| {
+        let value = (0..depth).fold(serde_json::json!(0), |inner, _| serde_json::json!([inner]));
+        Correlation::<serde_json::Value>::new("any").of(value)
+    };
+    let saga = Saga::new("order").start(|_: &mut (), _: Open, _| Ok(()), move |open, _| nested(open.0));
+    let mut shop = Shop::new(saga, &store).await;
+    shop.run([open(126, 0, []), open(32, 0, [])]).await;
+    assert_eq!(dead_faults(&shop.bus).await, [[faults::OVER_LIMIT.id()]]);
+    assert!(shop.bus.instance("order", nested(32)).snapshot().await.unwrap().is_some());
 }
 
 async fn a_crash_before_the_commit_applies_the_step_once(store: TestStore) {
