@@ -103,6 +103,7 @@ pub struct Snapshot {
     state: Result<String, (&'static Fault, String)>,
     result: Option<String>,
     error: Option<String>,
+    no_return: bool,
 }
 
 impl Snapshot {
@@ -116,6 +117,7 @@ impl Snapshot {
             record: Record { state: String::new(), progress: String::new(), ..record.clone() },
             result: progress.result.as_ref().map(|result| result.get().into()),
             error: (!error.is_empty()).then(|| error.join("; then ")),
+            no_return: progress.no_return,
         }
     }
 
@@ -144,6 +146,11 @@ impl Snapshot {
         self.error.as_deref()
     }
 
+    /// Whether it has passed a point of no return or started over. Compensation then leaves its earlier calls.
+    pub fn is_past_no_return(&self) -> bool {
+        self.no_return
+    }
+
     /// A saga's state. That of a workflow is its input, until it calls [`Flow::set_state`](crate::Flow::set_state).
     pub fn state<S: DeserializeOwned>(&self) -> Result<S> {
         self.read("state", self.state.as_ref().map_err(|(fault, why)| fault.error(why))?)
@@ -160,7 +167,8 @@ impl Snapshot {
             _ => return Ok(None),
         };
         let (Record { kind, id, status, .. }, why) = (&self.record, self.error().unwrap_or_default());
-        Err(fault.error(format!("the {kind} {id} ended as {status}: {why}")))
+        let past = if self.no_return { ", past a point of no return" } else { "" };
+        Err(fault.error(format!("the {kind} {id} ended as {status}{past}: {why}")))
     }
 
     fn read<T: DeserializeOwned>(&self, what: &str, json: &str) -> Result<T> {

@@ -247,7 +247,10 @@ impl Opened {
         let (record, progress) = (&self.record, &self.progress);
         let (how, ran) = match record.status {
             Status::Completed => return Some(Ok(progress.result.clone().unwrap_or_default())),
-            Status::Compensated => ("was compensated", progress.no_return),
+            Status::Compensated if progress.no_return => {
+                ("was compensated back to its point of no return", true)
+            }
+            Status::Compensated => ("was compensated", false),
             Status::Failed => ("failed, with its compensation incomplete", true),
             _ => return None,
         };

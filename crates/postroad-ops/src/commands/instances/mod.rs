@@ -79,8 +79,10 @@ impl Workflows {
 
 /// What a cancellation would set off, for the question that comes before it.
 fn undoing(record: &Record) -> String {
-    match InstanceReport::of(record).map_or(0, |report| report.undos().len()) {
-        0 => String::new(),
-        undos => format!(" and run its {}", super::text::counted(undos as u64, "undo")),
+    let Ok(report) = InstanceReport::of(record) else { return String::new() };
+    let past = if report.is_past_no_return() { " (it is past a point of no return)" } else { "" };
+    match report.undos().len() {
+        0 => past.into(),
+        undos => format!("{past} and run its {}", super::text::counted(undos as u64, "undo")),
     }
 }

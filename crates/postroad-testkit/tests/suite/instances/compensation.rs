@@ -104,6 +104,14 @@ async fn a_point_of_no_return_drops_the_undos_before_it(store: TestStore) {
         shop.run([open(1, 0, moves)]).await;
     }
     assert_eq!((shop.lab.order(), status(&shop.bus, 1).await), (vec![1, 2, 3, -3], Status::Compensated));
+
+    // Whoever reads its end can tell it from one that was undone altogether.
+    shop.run([open(2, 0, [GiveUp])]).await;
+    for (n, past) in [(1, true), (2, false)] {
+        let ended = snapshot(&shop.bus, n).await;
+        let error = ended.result::<()>().unwrap_err().to_string();
+        assert_eq!((ended.is_past_no_return(), error.contains("point of no return")), (past, past));
+    }
 }
 
 async fn a_failed_undo_stops_the_compensation_until_it_is_resumed(store: TestStore) {
