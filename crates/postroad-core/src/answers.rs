@@ -29,6 +29,10 @@ pub enum Notice {
         call: Option<MessageId>,
     },
     Resume,
+    /// Ends one that is compensating, has failed or is damaged, without its remaining undos.
+    Abandon {
+        why: String,
+    },
 }
 
 impl Notice {

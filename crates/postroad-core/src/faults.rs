@@ -292,7 +292,7 @@ faults! {
             "Show both instances. End the wrong one, or make the value unique, and then replay the message."
         17005 STATE_UNREADABLE "state-unreadable" "state_unreadable" Error DeadLetter
             "An instance's state or journal cannot be read. It is left as it is."
-            "Deploy a type or an upgrade function that reads it, and replay the message; or cancel the instance."
+            "Deploy a type or an upgrade function that reads it, and replay the message; or cancel the instance. If that is refused as damaged, run `postroad sagas abandon ID` or `postroad workflows abandon ID`."
         17006 STATE_NEWER "state-newer" "state_newer" Warning Wait
             "An instance was last written by a newer build. Its messages wait, and spend no attempts."
             "Finish the deploy. After a rollback, bring back a build that knows the version or the marker that the fault names."
@@ -306,8 +306,8 @@ faults! {
             "An instance failed or was cancelled, and all its undos have run."
             "See why with `postroad sagas show ID` or `postroad workflows show ID`."
         17010 COMPENSATION_INCOMPLETE "compensation-incomplete" "compensation_incomplete" Error Wait
-            "An undo failed. The instance is kept as failed, and its earlier undos have not run."
-            "Mend the cause, and run `postroad sagas resume ID` or `postroad workflows resume ID`."
+            "An undo failed, and the instance is kept as failed; or an operator abandoned it. Its earlier undos have not run."
+            "Mend the cause, and run `postroad sagas resume ID` or `postroad workflows resume ID`. Or undo the rest yourself, and `abandon` it."
         17011 CALL_ABANDONED "call-abandoned" "call_abandoned" Error DeadLetter
             "A call was replayed after its instance had been told that it failed. It was not run, since its undo may have been."
             "Purge it. If it is an undo, resume its instance instead."

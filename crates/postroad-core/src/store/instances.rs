@@ -123,11 +123,13 @@ words! {
         Parked "parked"
         /// It has failed or was cancelled, and its undos are running.
         Compensating "compensating"
-        /// An undo failed, so its compensation is incomplete. It is kept until it is resumed.
+        /// An undo failed, so its compensation is incomplete. It is kept until it is resumed or abandoned.
         Failed "failed"
         Completed "completed"
-        /// It failed or was cancelled, and every undo has run.
+        /// It failed or was cancelled, and every undo since its start or its point of no return has run.
         Compensated "compensated"
+        /// An operator ended it with its compensation incomplete.
+        Abandoned "abandoned"
     }
 }
 

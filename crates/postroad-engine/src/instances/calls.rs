@@ -7,7 +7,7 @@ use std::any::{TypeId, type_name};
 use std::fmt;
 
 use postroad_core::store::{Status, Withdrawal};
-use postroad_core::{CallTerms, Destination, Lane, MessageId, Notice, Unanswered, faults};
+use postroad_core::{CallTerms, Destination, Lane, MessageId, Notice, Unanswered, faults, limits};
 
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
@@ -212,6 +212,23 @@ impl<'a> Turn<'a> {
         self.note("resumed", None);
         self.output.changes().resent.extend(self.instance.progress.calls.last().map(MadeCall::undo_id));
         (self.instance.record.status, self.instance.progress.obstacle) = (Status::Compensating, None);
+    }
+
+    /// Ends it where its compensation stands. Its history keeps the undos that are left, for whoever does them.
+    pub(super) fn abandon(&mut self, why: &str) {
+        for call in std::mem::take(&mut self.instance.progress.calls).iter().rev() {
+            if let Some(undo) = &call.undo {
+                let body = String::from_utf8_lossy(&undo.content.bytes().1).into_owned();
+                let text = format!("gave up the undo {} {body}", undo.content.name);
+                self.note(limits::error_text(&text), Some(call.undo_id()));
+            }
+        }
+        let what = limits::error_text(&format!("was abandoned: {why}"));
+        self.note(what.clone(), None);
+        self.report(faults::COMPENSATION_INCOMPLETE, &what);
+        self.stop();
+        self.instance.progress.obstacle = Some(format!("it {what}"));
+        self.end(Status::Abandoned);
     }
 }
 

@@ -141,7 +141,7 @@ impl Snapshot {
         self.record.updated.into()
     }
 
-    /// Why it is parked, compensating, compensated or failed.
+    /// Why it is parked, compensating, compensated, failed or abandoned.
     pub fn error(&self) -> Option<&str> {
         self.error.as_deref()
     }
@@ -163,7 +163,7 @@ impl Snapshot {
                 return self.read("result", self.result.as_deref().unwrap_or("null")).map(Some);
             }
             Status::Compensated => faults::COMPENSATED,
-            Status::Failed => faults::COMPENSATION_INCOMPLETE,
+            Status::Failed | Status::Abandoned => faults::COMPENSATION_INCOMPLETE,
             _ => return Ok(None),
         };
         let (Record { kind, id, status, .. }, why) = (&self.record, self.error().unwrap_or_default());

@@ -47,6 +47,18 @@ impl Opened {
         })
     }
 
+    /// As `open`, for an instance that is being abandoned: a damaged one opens as failed.
+    pub fn salvage(record: Record, definition: &Definition) -> Result<Self> {
+        let damage = match Progress::of(&record) {
+            Err(damage) if damage.is(faults::STATE_UNREADABLE) && record.until.is_none() => damage,
+            _ => return Self::open(record),
+        };
+        let mut progress = Progress::salvaged(&record.progress, definition.version);
+        progress.error = Some(limits::error_text(damage.message()));
+        let record = Record { status: Status::Failed, ..record };
+        Ok(Self { progress, stored: Some(record.stamp), record, changed: false, run: None })
+    }
+
     /// Whether its logic still gets what comes for it.
     pub fn is_running(&self) -> bool {
         matches!(self.record.status, Status::Running | Status::Parked)

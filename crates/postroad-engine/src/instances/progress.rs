@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use postroad_core::store::Record;
 use postroad_core::{Asker, Lane, Lookup, MessageId, Result, Timestamp, faults};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -123,6 +124,20 @@ impl Progress {
             return Err(faults::STATE_NEWER.error(message));
         }
         read.map_err(|error| faults::STATE_UNREADABLE.error(format!("the instance {id} is damaged: {error}")))
+    }
+
+    /// As much of a damaged one as its end needs, and can be read.
+    pub fn salvaged(json: &str, version: u32) -> Self {
+        fn field<T: DeserializeOwned>(json: &str, name: &str) -> Option<T> {
+            let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json).ok()?;
+            serde_json::from_str(fields.get(name)?.get()).ok()
+        }
+        Self {
+            correlations: field(json, "correlations").unwrap_or_default(),
+            timers: field(json, "timers").unwrap_or_default(),
+            askers: field(json, "askers").unwrap_or_default(),
+            ..Self::new(field(json, "version").unwrap_or(version))
+        }
     }
 
     pub fn has(&self, lookup: &Lookup) -> bool {

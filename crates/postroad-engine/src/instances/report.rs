@@ -155,6 +155,11 @@ impl<'a> InstanceReport<'a> {
     pub fn resumption(record: &Record) -> Outgoing {
         keyless(record, &Notice::Resume)
     }
+
+    /// Ends one that is compensating, has failed or is damaged, without its remaining undos.
+    pub fn abandonment(record: &Record, why: String) -> Outgoing {
+        keyless(record, &Notice::Abandon { why })
+    }
 }
 
 /// A message that is being retried, or waits for a newer build, holds the instance's key, and that is when an

@@ -215,7 +215,7 @@ impl Turn<'_> {
     }
 
     /// Its logic gets nothing more.
-    fn stop(&mut self) {
+    pub(super) fn stop(&mut self) {
         std::mem::take(&mut self.instance.progress.timers).values().for_each(|timer| self.supersede(timer));
         let progress = &mut self.instance.progress;
         (progress.inbox, progress.expects, progress.obstacle, self.instance.run) = Default::default();
@@ -252,6 +252,7 @@ impl Opened {
             }
             Status::Compensated => ("was compensated", false),
             Status::Failed => ("failed, with its compensation incomplete", true),
+            Status::Abandoned => ("was abandoned, with its compensation incomplete", true),
             _ => return None,
         };
         let why = progress.error.as_deref().unwrap_or_default();

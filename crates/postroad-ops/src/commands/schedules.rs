@@ -1,11 +1,11 @@
 //! `postroad schedules`.
 
 use postroad_core::store::{InstanceFilter, InstanceKind, Record, Store};
-use postroad_engine::{Bus, Outgoing, Schedule, ScheduleReport};
+use postroad_engine::{Bus, InstanceReport, Outgoing, Schedule, ScheduleReport};
 use serde_json::json;
 
 use super::console::{Console, Result, Stop, Table};
-use super::instances::ask::{addressed, ask, check_sound};
+use super::instances::ask::{addressed, ask, is_damaged};
 use super::instances::find::{definitions, find, of_tenant};
 use super::instances::list::Records;
 use super::text::{shortened, time};
@@ -70,7 +70,6 @@ impl Schedules {
             Self::Remove { schedule, .. } => (schedule, "remove", Schedule::remove),
         };
         let record = schedule.find(store).await?;
-        check_sound(&record)?;
         let report = ScheduleReport::of(&record);
         let name = report.as_ref().map_or(&schedule.name, |report| &report.name);
         let name = format!("the schedule {name:?}{}", of_tenant(record.tenant.as_deref()));
@@ -84,8 +83,13 @@ impl Schedules {
                 _ => {}
             },
         }
-        // The order needs no name, since it is addressed anew.
-        ask(console, bus, &record, verb, &name, addressed(order(""), &record)).await
+        let message = match is_damaged(&record) {
+            // Every other order has been refused by now.
+            true => InstanceReport::abandonment(&record, "it was removed".into()),
+            // The order needs no name, since it is addressed anew.
+            false => addressed(order(""), &record),
+        };
+        ask(console, bus, &record, verb, &name, message).await
     }
 }
 

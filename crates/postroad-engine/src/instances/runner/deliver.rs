@@ -49,6 +49,12 @@ impl Batch<'_> {
     /// Returns `false` if the message is early.
     async fn deliver(&mut self, arrival: &Arrival<'_>) -> Result<bool> {
         let (delivery, now) = (arrival.delivery, self.found.now);
+        if let (None, [(_, Sought::Instance(id))]) = (arrival.input, &arrival.lookups[..])
+            && matches!(notice(delivery), Ok(Notice::Abandon { .. }))
+            && let Some(record) = self.unopened(*id)
+        {
+            self.opened.insert(*id, Opened::salvage(record, self.definition).map_err(failed)?);
+        }
         let mut best = None;
         for (lookup, sought) in &arrival.lookups {
             let Some(instance) = self.find(lookup, *sought).map_err(failed)? else { continue };
@@ -298,6 +304,12 @@ impl<'a> Turn<'a> {
                 None
             }
             Notice::Resume => self.instance.is_running().then_some(Happening::Resumed),
+            Notice::Abandon { why } => {
+                if !self.instance.is_running() {
+                    self.abandon(&why);
+                }
+                None
+            }
         }
     }
 

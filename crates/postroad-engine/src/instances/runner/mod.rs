@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use postroad_core::store::{Found, Transfer};
+use postroad_core::store::{Found, Record, Transfer};
 use postroad_core::{CorrelationId, Error, InstanceId, Lookup, Sought, faults, lock};
 
 pub(super) use self::deliver::Happening;
@@ -158,9 +158,7 @@ impl Batch<'_> {
             },
         };
         let Some(id) = id else { return Ok(None) };
-        if let Some(record) =
-            self.found.records.remove(&id).filter(|record| record.definition == self.definition.name)
-        {
+        if let Some(record) = self.unopened(id) {
             self.opened.insert(id, Opened::open(record)?);
         }
         let now = self.found.now;
@@ -168,6 +166,10 @@ impl Batch<'_> {
         let holds = |instance: &Opened| lookup.value().is_none() || instance.progress.has(lookup);
         let remembered = |instance: &Opened| instance.record.until.is_none_or(|until| until > now);
         Ok(self.opened.get_mut(&id).filter(|instance| holds(instance) && remembered(instance)))
+    }
+
+    fn unopened(&mut self, id: InstanceId) -> Option<Record> {
+        self.found.records.remove(&id).filter(|record| record.definition == self.definition.name)
     }
 
     fn transfer(&mut self, id: CorrelationId, from: Option<InstanceId>, to: Option<InstanceId>) {

@@ -21,11 +21,16 @@ pub(super) fn check_status(record: &Record, verb: &str, [this, that]: [Status; 2
 }
 
 /// Refuses what a node would dead-letter. An instance of a newer build waits for that build.
-pub(in crate::commands) fn check_sound(record: &Record) -> Result {
+fn check_sound(record: &Record) -> Result {
     match InstanceReport::of(record) {
         Err(error) if !error.is(faults::STATE_NEWER) => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// Whether it is live, and a node can do nothing with it but abandon it.
+pub(in crate::commands) fn is_damaged(record: &Record) -> bool {
+    record.until.is_none() && check_sound(record).is_err()
 }
 
 /// Sends `message`, which asks to `verb` the instance that is called `name`.

@@ -31,7 +31,7 @@ pub(in crate::commands) struct List {
     /// Only those whose state has this value, such as customer.country=NO; repeat for more
     #[arg(long = "where", value_name = "PATH=VALUE", value_parser = field)]
     fields: Vec<Field>,
-    /// The completed and the compensated ones, in place of the live ones
+    /// The completed, compensated and abandoned ones, in place of the live ones
     #[arg(long, conflicts_with_all = ["all", "status"])]
     finished: bool,
     /// Both the live and the finished ones, however many there are
@@ -88,7 +88,9 @@ impl List {
         };
         // The live ones first, so that one that finishes meanwhile is not missed.
         let shelves = match self.status {
-            Some(status) => vec![matches!(status, Status::Completed | Status::Compensated)],
+            Some(status) => {
+                vec![matches!(status, Status::Completed | Status::Compensated | Status::Abandoned)]
+            }
             None if self.all => vec![false, true],
             None => vec![self.finished],
         };

@@ -12,7 +12,7 @@ mod summary;
 use postroad_core::store::{InstanceKind, Record, Status};
 use postroad_engine::{Bus, InstanceReport};
 
-use self::ask::{ask, check_status};
+use self::ask::{ask, check_status, is_damaged};
 use self::find::{Target, named};
 use super::console::{Console, Result};
 
@@ -35,6 +35,17 @@ pub(super) enum Instances {
     },
     /// Ask an instance that is parked, or whose undo has failed, to try again
     Resume(Target),
+    /// End an instance that cannot finish compensating, or is damaged, without its remaining undos
+    Abandon {
+        #[command(flatten)]
+        target: Target,
+        /// Why, for its history
+        #[arg(long, value_name = "TEXT", default_value = "an operator asked for it")]
+        reason: String,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
 }
 
 #[derive(Debug, clap::Subcommand)]
@@ -63,6 +74,15 @@ impl Instances {
                 check_status(&record, "resume", [Status::Parked, Status::Failed])?;
                 ask(console, bus, &record, "resume", &named(&record), InstanceReport::resumption(&record))
                     .await
+            }
+            Self::Abandon { target, reason, yes } => {
+                let record = target.find(kind, store).await?;
+                if !is_damaged(&record) {
+                    check_status(&record, "abandon", [Status::Compensating, Status::Failed])?;
+                }
+                console.confirm(format!("abandon {} with its undos not run", named(&record)), yes).await?;
+                let message = InstanceReport::abandonment(&record, reason);
+                ask(console, bus, &record, "abandon", &named(&record), message).await
             }
         }
     }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use postroad::{
     App, Correlation, Failure, Flow, Message, Node, OnDeadLetter, Outgoing, Policy, Result, Saga, Step, Turn,
-    Workflow,
+    Workflow, faults,
 };
-use postroad_testkit::{Kind, TestStore, on_stores};
+use postroad_testkit::{Kind, TestStore, eventually, on_stores};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -21,6 +21,8 @@ on_stores!([Sqlite, Postgres]:
     lists_take_only_what_their_filters_pick,
     a_long_list_has_every_instance_once,
     a_cancelled_saga_whose_undo_failed_is_resumed,
+    an_instance_that_cannot_finish_compensating_is_abandoned,
+    a_damaged_instance_is_abandoned_and_its_correlation_is_free_again,
     a_workflow_shows_what_it_waits_for_and_takes_a_signal,
     a_parked_workflow_is_resumed_and_cancelled_past_a_held_key,
     a_request_says_when_no_node_can_carry_it_out_yet,
@@ -308,6 +310,61 @@ async fn a_cancelled_saga_whose_undo_failed_is_resumed(store: TestStore) {
     let ended = shown().await;
     assert_eq!([&ended["status"], &ended["waiting_for"]], [&json!("compensated"), &json!([])]);
     assert!(ended["kept_until"].is_string());
+    assert_eq!(status(&store).await["dead"], 0);
+    shop.close().await;
+}
+
+async fn an_instance_that_cannot_finish_compensating_is_abandoned(store: TestStore) {
+    let shop = Shop::open(&store).await;
+    shop.send([1, 2].map(|n| order(json!({ "order": n, "cents": 5 })))).await;
+    postroad(&store, "sagas abandon order=1 --yes").await.ended(1, "it is running");
+    shop.broken.store(true, SeqCst);
+    shop.ask("sagas cancel order=1 --yes").await;
+    // No node takes the undo of the other.
+    execute(&store, r#"update postroad.instances set progress = replace(progress, '"refund"', '"gone"')"#)
+        .await;
+    shop.ask("sagas cancel order=2 --yes").await;
+
+    for (n, was) in [(1, "failed"), (2, "compensating")] {
+        assert_eq!(show(&store, &format!("sagas show order={n}")).await["status"], was);
+        postroad(&store, &format!("sagas abandon order={n}")).await.ended(2, "with its undos not run");
+        shop.ask(&format!("sagas abandon order={n} --reason refunded --yes")).await;
+        let text = postroad(&store, &format!("sagas show order={n}")).await;
+        for part in ["kept until", "gave up the undo gone null", "it was abandoned: refunded"] {
+            text.printed(part);
+        }
+        let ended = shop.node.bus().instance("checkout", ORDER.of(n)).result::<()>(DAY).await;
+        assert!(ended.unwrap_err().is(faults::COMPENSATION_INCOMPLETE));
+        postroad(&store, &format!("sagas resume order={n}")).await.ended(1, "it is abandoned");
+    }
+    postroad(&store, "sagas list").await.ended(0, "no live sagas");
+    assert_eq!(postroad(&store, "sagas list --status abandoned --json").await.objects().len(), 2);
+    shop.close().await;
+}
+
+async fn a_damaged_instance_is_abandoned_and_its_correlation_is_free_again(store: TestStore) {
+    let shop = Shop::open(&store).await;
+    let bus = shop.node.bus().clone();
+    shop.send([order(json!({ "order": 1, "cents": 5 }))]).await;
+    let awaited = tokio::spawn(async move { bus.request::<String>(review("r"), DAY).await });
+    let instance = shop.node.bus().instance("review", "r");
+    eventually("it has started", async || instance.snapshot().await.unwrap().is_some()).await;
+    shop.node.until_idle().await.unwrap();
+    let sql = r#"
+        update postroad.instances set progress = 'x' where kind = 'saga';
+        update postroad.instances set progress = replace(progress, '"journal"', '"lost"') where kind = 'workflow'"#;
+    execute(&store, sql).await;
+
+    // What can be read of it still counts: its caller is told, and its timer goes.
+    shop.ask("workflows abandon r --yes").await;
+    assert!(awaited.await.unwrap().unwrap_err().to_string().contains("was abandoned"));
+    assert_eq!(show(&store, "workflows show r").await["status"], "abandoned");
+    assert_eq!(status(&store).await["scheduled"], 1);
+
+    let id = shop.ask("sagas abandon order=1 --yes").await["id"].as_str().unwrap().to_owned();
+    postroad(&store, &format!("sagas show {id}")).await.printed("is damaged");
+    shop.send([order(json!({ "order": 1 }))]).await;
+    assert_eq!(show(&store, "sagas show order=1").await["status"], "running");
     assert_eq!(status(&store).await["dead"], 0);
     shop.close().await;
 }

@@ -86,12 +86,15 @@ async fn a_schedule_is_told_from_its_namesakes_by_app_and_tenant(store: TestStor
 }
 
 async fn a_damaged_schedule_is_listed_and_can_be_removed(store: TestStore) {
-    let (node, _) = start("shop", &store).await;
-    execute(&store, "update postroad.instances set state = '{}'").await;
-    postroad(&store, "schedules list").await.printed("state-unreadable");
-    postroad(&store, "schedules trigger weekly").await.ended(1, "state-unreadable");
-    let listed = postroad(&store, "schedules list --json").await.object();
-    order(&store, &node, &format!("remove {} --yes", listed["id"].as_str().unwrap())).await;
-    postroad(&store, "schedules list").await.ended(0, "no schedules");
-    node.shutdown().await.unwrap();
+    for column in ["progress", "state"] {
+        // Its declaration makes it anew.
+        let (node, _) = start("shop", &store).await;
+        execute(&store, &format!("update postroad.instances set {column} = '{{}}'")).await;
+        postroad(&store, "schedules list").await.printed("state-unreadable");
+        postroad(&store, "schedules trigger weekly").await.ended(1, "state-unreadable");
+        let listed = postroad(&store, "schedules list --json").await.object();
+        order(&store, &node, &format!("remove {} --yes", listed["id"].as_str().unwrap())).await;
+        postroad(&store, "schedules list").await.ended(0, "no schedules");
+        node.shutdown().await.unwrap();
+    }
 }
