@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use postroad_core::store::{Effects, Outcome, Receipt, Sent};
-use postroad_core::{Error, Fault, NodeId, after, faults, scope};
+use postroad_core::{Error, Fault, NodeId, Unanswered, after, faults, scope};
 use tracing::Instrument;
 
 use super::{Class, Delivery, Failure, Next, Result, Step};
@@ -88,6 +88,12 @@ async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
             // It may have been stopped in the middle of a statement, so its connection cannot be used again.
             *step.transaction() = None;
             return Err(Failure::found(error, Class::Retry));
+        }
+    }
+    if !(route.instances || step.output.replied) {
+        for asker in step.deliveries.iter().filter_map(Delivery::asker) {
+            let why = "was committed by middleware, with no reply from its handler".into();
+            asker.answer(Err(Unanswered { why, ran: true }), &mut step.output.effects);
         }
     }
     step.output.refused.take().map_or(Ok(()), |error| Err(Failure::found(error, Class::Permanent)))

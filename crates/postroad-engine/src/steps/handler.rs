@@ -133,6 +133,7 @@ where
                     let body = body.map_err(|error| Failure::found(error, Class::Permanent))?;
                     asker.answer(Ok(body), &mut step.output.effects);
                 }
+                step.output.replied = true;
                 Ok(())
             })
         }
@@ -158,7 +159,8 @@ where
 /// }
 /// ```
 pub trait Middleware: Send + Sync + 'static {
-    /// Whatever this returns is the step's result: `Ok` commits, even if `next` was not run or failed.
+    /// Whatever this returns is the step's result: `Ok` commits, even if `next` was not run or failed. A
+    /// request or a call then has no reply, and whoever waits for it is told that it failed.
     fn around(&self, step: &mut Step, next: Next<'_>) -> impl Future<Output = Result> + Send;
 }
 

@@ -11,6 +11,8 @@ pub(crate) struct Output {
     pub effects: Effects,
     /// The first thing that could not be done.
     pub refused: Option<Error>,
+    /// A handler has succeeded, and given its reply to whoever waits for it.
+    pub(super) replied: bool,
     /// The messages that no logic has handled, by their place in the step, and what becomes of them.
     pub(super) passed_over: Vec<(usize, Outcome)>,
     counts: Vec<Counter>,

@@ -1,6 +1,6 @@
 //! How calls end, and how their undos run.
 
-use postroad::{Failed, Outgoing, Reply, Saga, Status, faults};
+use postroad::{Failed, Middleware, Next, Outgoing, Reply, Result, Saga, Status, Step, faults};
 use postroad_core::Notice;
 use postroad_core::store::{Filter, Shelf};
 use postroad_testkit::{TestStore, on_stores};
@@ -11,6 +11,7 @@ on_stores! { [Memory, Sqlite, Postgres]:
     a_call_gets_its_handlers_retries_and_reply,
     a_dead_call_is_undone_too_and_the_undos_run_in_reverse,
     a_saga_can_hear_of_a_dead_expired_or_purged_call_and_go_on,
+    a_call_that_middleware_commits_with_no_reply_fails,
     a_call_that_expired_before_it_ran_is_not_undone,
     a_point_of_no_return_drops_the_undos_before_it,
     a_failed_undo_stops_the_compensation_until_it_is_resumed,
@@ -88,6 +89,22 @@ async fn a_saga_can_hear_of_a_dead_expired_or_purged_call_and_go_on(store: TestS
         );
     }
     assert_eq!((shop.faults(faults::CALL_FAILED), sorted(shop.lab.order())), (6, vec![1, 3]));
+}
+
+async fn a_call_that_middleware_commits_with_no_reply_fails(store: TestStore) {
+    struct Forgiving;
+    impl Middleware for Forgiving {
+        async fn around(&self, step: &mut Step, next: Next<'_>) -> Result {
+            next.run(step).await.or(Ok(()))
+        }
+    }
+    let lab = Lab::new();
+    let node = start(app(&lab, saga()).middleware(Forgiving), &store).await;
+    node.bus().send(open(1, 0, [Call(errand(1, [Act::DeadUnless(1)]))])).await.unwrap();
+    node.until_idle().await.unwrap();
+    assert_eq!((lab.order(), status(node.bus(), 1).await), (vec![1, -1], Status::Compensated));
+    let request = node.bus().request::<i64>(job(2, [Act::DeadUnless(1)]), AGES).await;
+    assert!(request.unwrap_err().is(faults::REQUEST_FAILED));
 }
 
 async fn a_call_that_expired_before_it_ran_is_not_undone(store: TestStore) {
