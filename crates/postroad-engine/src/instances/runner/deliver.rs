@@ -1,6 +1,6 @@
 //! What becomes of one message: it starts an instance, gets a turn on one, is early, or is late.
 
-use postroad_core::store::{InstanceKind, Outcome, Status};
+use postroad_core::store::{InstanceKind, Outcome, Record, Status};
 use postroad_core::{Counter, InstanceId, Notice, Sought, Unanswered, faults, limits};
 use serde_json::value::RawValue;
 
@@ -9,7 +9,7 @@ use crate::instances::definition::{Input, Logic, NotFound, StrayHandler};
 use crate::instances::instance::Opened;
 use crate::instances::progress::MadeCall;
 use crate::instances::turn::DEADLINE;
-use crate::instances::{Cache, CallError, Snapshot, Stray, Turn};
+use crate::instances::{Cache, CallError, Definition, Snapshot, Stray, Turn};
 use crate::{Delivery, Failure, Result};
 
 /// The most that can wait for one instance's result by `request` or by a call.
@@ -49,6 +49,12 @@ impl Batch<'_> {
     /// Returns `false` if the message is early.
     async fn deliver(&mut self, arrival: &Arrival<'_>) -> Result<bool> {
         let (delivery, now) = (arrival.delivery, self.found.now);
+        if let (None, [(_, Sought::Instance(id))]) = (arrival.input, &arrival.lookups[..])
+            && matches!(notice(delivery), Ok(Notice::Abandon { .. }))
+            && let Some(record) = self.unopened(*id)
+        {
+            self.opened.insert(*id, Opened::salvage(record, self.definition).map_err(failed)?);
+        }
         let mut best = None;
         for (lookup, sought) in &arrival.lookups {
             let Some(instance) = self.find(lookup, *sought).map_err(failed)? else { continue };
@@ -298,10 +304,22 @@ impl<'a> Turn<'a> {
                 None
             }
             Notice::Resume => self.instance.is_running().then_some(Happening::Resumed),
+            Notice::Abandon { why } => {
+                if !self.instance.is_running() {
+                    self.abandon(&why);
+                }
+                None
+            }
         }
     }
 
     async fn apply(&mut self, happening: Happening<'_>, cache: &Cache) -> Result {
+        let (Record { id, kind, .. }, Definition { name, kind: defined, .. }) =
+            (&self.instance.record, self.definition);
+        if kind != defined {
+            let why = format!("{id} is a {kind}, and in this build {name:?} is a {defined}: rename that");
+            return Err(failed(faults::STATE_UNREADABLE.error(why)));
+        }
         match &self.definition.logic {
             Logic::Saga(transitions) => transitions.apply(self, happening),
             Logic::Workflow(code) => code.apply(self, happening, cache).await,
