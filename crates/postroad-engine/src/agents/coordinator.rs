@@ -29,6 +29,9 @@ use crate::node::Backoff;
 const EVALUATION: u32 = 5;
 const SETTLING: Duration = Duration::from_secs(2);
 
+/// Each with the digest of its offer, and whether it drains.
+type Members = BTreeMap<NodeId, (Option<i64>, bool)>;
+
 pub(crate) struct Coordinator {
     context: Arc<Context>,
     node: NodeId,
@@ -39,8 +42,8 @@ pub(crate) struct Coordinator {
     offer: watch::Sender<Option<Arc<Offer>>>,
     ballot: Ballot,
     board: Board,
-    /// What the board was read for: the count of changes, and each member with its offer and whether it drains.
-    view: Option<(i64, BTreeMap<NodeId, (Option<i64>, bool)>)>,
+    /// What the board was read for: the count of changes, and the members.
+    view: Option<(i64, Members)>,
     /// The board has every agent, and not only this node's.
     whole: bool,
     /// A node's offer has changed. The others get until then to follow, so that a family's new member is not

@@ -35,7 +35,7 @@ pub(super) async fn backlog(context: &Context) -> Result<(u64, Duration)> {
 
 impl Leader {
     pub fn new(lease: Lease) -> Self {
-        let (since, adviser) = (Instant::now(), Adviser::new(lease.0.context.wiring.agents.scaling.clone()));
+        let (since, adviser) = (Instant::now(), Adviser::new(lease.0.context.wiring.agents.scaling));
         Self { lease, since, adviser, waiting: 0, waited: 0, handled: (since, BTreeMap::new()) }
     }
 

@@ -184,7 +184,8 @@ impl Beating {
                 if self.confirmed.extend(started, node_timeout) {
                     self.context.signals.coordinator.notify_one();
                 }
-                if standing == Standing::Draining {
+                // An operator has asked for it.
+                if standing == Standing::Draining && !draining {
                     self.context.stopping.cancel();
                 }
                 None

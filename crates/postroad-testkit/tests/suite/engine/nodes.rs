@@ -92,6 +92,19 @@ async fn a_paused_node_cannot_commit_after_its_work_is_recovered() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_member_that_finds_its_slots_gone_joins_again_and_works_on() {
+    let (lab, store) = (Lab::new(), memory());
+    let (node, _) = start_wired(lab.app(), &store).await;
+    node.bus().send(job(1, [Act::Wait(1)]).key("k")).await.unwrap();
+    lab.has_begun(1).await;
+    let slots = Vec::from_iter(postroad_core::Lane::slots("lab"));
+    store.give_up(store.members().await.unwrap()[0].0, &slots).await.unwrap();
+    lab.open(1);
+    reports(node.bus(), faults::MEMBERSHIP_LOST).await;
+    assert_eq!(node.bus().request::<i64>(job(2, []).key("k"), AGES).await.unwrap(), 4);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_solo_node_survives_a_long_pause() {
     let (lab, store) = (Lab::new(), memory());
     let (node, wire) = start_wired(lab.app().mode(postroad::Mode::Solo), &store).await;
