@@ -40,9 +40,21 @@ pub(super) async fn log(
 }
 
 impl SqlStore {
+    /// A transaction on rows that the whole cluster needs. The server ends it if its client falls silent, since
+    /// that may be a command, which nobody evicts, or a node whose locks are in the way of evicting.
+    pub(super) async fn brief_session(&self) -> Result<Box<dyn Session>> {
+        let mut session = self.driver.session(Access::Write).await?;
+        if self.driver.dialect().kind == StoreKind::Postgres {
+            session
+                .execute("select set_config('idle_in_transaction_session_timeout', '5s', true)", &[])
+                .await?;
+        }
+        Ok(session)
+    }
+
     /// Begins a change, and returns the highest token. Nodes look again only after one that `concerns` them.
     async fn change(&self, concerns: bool) -> Result<(Box<dyn Session>, i64)> {
-        let mut session = self.driver.session(Access::Write).await?;
+        let mut session = self.brief_session().await?;
         let sql = "update postroad.tokens set changes = changes + $1 where id = 1 returning highest";
         let highest = session.one(sql, params![i64::from(concerns)]).await?;
         Ok((session, highest))
@@ -226,7 +238,9 @@ impl Agents for SqlStore {
 
     async fn drain(&self, node: NodeId) -> Result<bool> {
         let sql = "update postroad.nodes set standing = 1 where id = $1 and standing < 2";
-        Ok(self.execute(sql, params![node]).await? == 1)
+        let mut session = self.brief_session().await?;
+        let member = session.execute(sql, params![node]).await? == 1;
+        session.finish(None).await.map(|()| member)
     }
 
     async fn raise_tokens(&self, above: i64) -> Result<(i64, i64)> {

@@ -25,7 +25,7 @@ impl SqlStore {
     }
 
     async fn end_membership(&self, node: NodeId, count: Option<i64>, parting: Parting) -> Result<bool> {
-        let mut session = self.driver.session(Access::Write).await?;
+        let mut session = self.brief_session().await?;
         let until = session.now().await?.plus(NODE_RETENTION);
         let sql = "update postroad.nodes set standing = $3, until = $4, offered = null, offer = null
                    where id = $1 and standing < $3 and beats = coalesce($2, beats) and (until is null) = $5";

@@ -3,16 +3,20 @@
 use std::time::Duration;
 
 use postroad::sqlx::{self, Postgres, Sqlite};
-use postroad::{Fenced, Outgoing, faults};
+use postroad::{Bus, Fenced, Outgoing, faults};
+use postroad_core::NodeId;
+use postroad_core::store::Mark;
 use postroad_testkit::{Kind, TestStore, eventually, on_stores};
 
 use super::crew::*;
-use crate::engine::lab::{depth, effects, job, numbers, start};
+use crate::engine::lab::{depth, effects, job, numbers, sender, start};
 
 on_stores! { [Sqlite, Postgres]: sql_and_sends_commit_together_and_only_under_the_lease }
 on_stores! { [Postgres]:
     the_fence_stops_a_holder_that_does_not_know_of_its_successor,
     an_agent_whose_node_has_no_row_is_recovered,
+    a_command_that_freezes_in_a_change_does_not_keep_the_cluster_from_its_leases,
+    a_node_that_freezes_while_it_evicts_does_not_keep_others_from_evicting,
     a_steady_cluster_writes_one_row_for_each_heartbeat_and_nothing_else,
 }
 
@@ -110,4 +114,42 @@ async fn a_steady_cluster_writes_one_row_for_each_heartbeat_and_nothing_else(sto
     // That is many evaluations, and a few rounds of clean-up.
     eventually("each node has beaten many times", async || count("beat").await > 300).await;
     assert_eq!((count("beat is not true").await, crew.spread()), (0, "a10 b10 c10".into()));
+}
+
+/// Runs `call` until it waits for the rows of `table`, lets it have them, and leaves it to its caller unfinished.
+async fn freeze(bus: &Bus, table: &str, call: impl Future + Unpin) {
+    let mut blocker = bus.store().begin().await.unwrap();
+    let connection = blocker.connection().downcast_mut::<sqlx::PgConnection>().unwrap();
+    let sql = format!("select from postroad.{table} for update");
+    sqlx::raw_sql(sqlx::AssertSqlSafe(sql)).execute(connection).await.unwrap();
+    let sql = "select count(*) from pg_stat_activity
+               where datname = current_database() and wait_event = 'transactionid'";
+    let waits = eventually("the call waits", async || numbers(bus, sql).await.unwrap()[0] > 0);
+    futures_util::future::select(std::pin::pin!(waits), call).await;
+    blocker.rollback().await.unwrap();
+}
+
+async fn a_command_that_freezes_in_a_change_does_not_keep_the_cluster_from_its_leases(store: TestStore) {
+    let crew = Crew::new(1);
+    let (node, command) = (start(crew.quick("a"), &store).await, sender(&store).await);
+    crew.spreads("a1").await;
+    let mut pause = command.store().mark("crew", "crew://0", &Mark::Paused(true));
+    freeze(node.bus(), "agents", &mut pause).await;
+    eventually("a lease is given", async || node.bus().lease("x").await.is_ok()).await;
+    assert!(pause.await.is_err());
+}
+
+async fn a_node_that_freezes_while_it_evicts_does_not_keep_others_from_evicting(store: TestStore) {
+    let dead = start(Crew::new(0).quick("a"), &store).await;
+    let bus = dead.bus().clone();
+    dead.crash().await;
+    let id = bus.store().members().await.unwrap()[0].0;
+    let frozen = sender(&store).await;
+    let mut pulse = frozen.store().pulse(NodeId(1));
+    let mut eviction = pulse.evict(id, None);
+    let observer = sender(&store).await;
+    freeze(&observer, "nodes", &mut eviction).await;
+    let mut other = observer.store().pulse(NodeId(2));
+    eventually("another can evict it", async || other.evict(id, None).await.is_ok()).await;
+    assert_eq!(observer.store().members().await.unwrap(), []);
 }
