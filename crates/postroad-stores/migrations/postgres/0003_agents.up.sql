@@ -9,7 +9,7 @@ alter table postroad.nodes
 alter table postroad.leases add column app text;
 create index leases_app on postroad.leases (app) where app is not null;
 
--- One row. Whatever changes a named lease or an agent locks it first.
+-- One row. Whatever changes a named lease, a placement, a pin or a pause locks it first.
 create table postroad.tokens (id integer primary key, highest bigint not null, changes bigint not null);
 insert into postroad.tokens values (1, 0, 0);
 

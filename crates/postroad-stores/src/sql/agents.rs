@@ -230,7 +230,11 @@ impl Agents for SqlStore {
             Mark::Paused(paused) => ("paused = $2", params![*paused]),
             Mark::Failures(count, error) => ("failures = $2, error = $3", params![*count, error.as_deref()]),
         };
-        let (mut session, _) = self.change(!matches!(mark, Mark::Failures(..))).await?;
+        let mut session = match mark {
+            // Thousands of agents may fail at once, and must not queue ahead of an election.
+            Mark::Failures(..) => self.driver.session(Access::Statement).await?,
+            _ => self.change(true).await?.0,
+        };
         let sql = format!("update postroad.agents set {set} where id = $1");
         let known = session.execute(&sql, &[params![Lane::lease(app, uri)], values].concat()).await? == 1;
         session.finish(None).await.map(|()| known)

@@ -15,6 +15,7 @@ on_stores! { [Sqlite, Postgres]: sql_and_sends_commit_together_and_only_under_th
 on_stores! { [Postgres]:
     the_fence_stops_a_holder_that_does_not_know_of_its_successor,
     an_agent_whose_node_has_no_row_is_recovered,
+    an_agents_failure_is_recorded_without_the_row_of_tokens,
     a_command_that_freezes_in_a_change_does_not_keep_the_cluster_from_its_leases,
     a_node_that_freezes_while_it_evicts_does_not_keep_others_from_evicting,
     a_steady_cluster_writes_one_row_for_each_heartbeat_and_nothing_else,
@@ -152,4 +153,15 @@ async fn a_node_that_freezes_while_it_evicts_does_not_keep_others_from_evicting(
     let mut other = observer.store().pulse(NodeId(2));
     eventually("another can evict it", async || other.evict(id, None).await.is_ok()).await;
     assert_eq!(observer.store().members().await.unwrap(), []);
+}
+
+async fn an_agents_failure_is_recorded_without_the_row_of_tokens(store: TestStore) {
+    let crew = Crew::new(1);
+    let node = start(crew.quick("a"), &store).await;
+    let mut fenced = crew.lease("crew://0").await.begin().await.unwrap();
+    sqlx::raw_sql("select from postroad.tokens for update")
+        .execute(fenced.tx::<Postgres>().unwrap())
+        .await
+        .unwrap();
+    assert!(node.bus().store().mark("crew", "crew://0", &Mark::Failures(1, None)).await.unwrap());
 }
