@@ -28,6 +28,7 @@ pub trait Agents: Send + Sync {
     async fn board(&self, app: &str, node: Option<NodeId>) -> Result<Board>;
 
     /// Leases to a member those of these names that no other member holds, and returns them with their new token.
+    /// A paused agent's is not given.
     async fn acquire(&self, app: &str, node: NodeId, names: &[String]) -> Result<(i64, Vec<String>)>;
 
     /// Ends those of these leases that still have these tokens. `why` is logged for the leader's.

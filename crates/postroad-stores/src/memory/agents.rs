@@ -119,6 +119,7 @@ impl Agents for Memory {
             let token = tables.agents.token.checked_add(1).ok_or_else(crate::errors::tokens_exhausted)?;
             let is_free = |name: &&String| {
                 tables.holder(Lane::lease(app, name)).is_none_or(|(holder, _)| holder == node)
+                    && !tables.agents.agents.get(&key(app, name)).is_some_and(|agent| agent.paused)
             };
             let taken =
                 Vec::from_iter(names.iter().filter(is_free).filter(|_| tables.is_member(node)).cloned());

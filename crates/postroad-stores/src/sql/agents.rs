@@ -136,7 +136,8 @@ impl Agents for SqlStore {
         };
         let sql = format!(
             "insert into postroad.leases as l (id, name, app, node, epoch)
-             select id, name, $3, $4, $5 from unnest($1, $2) as new (id, name) where $4 in {MEMBERS}
+             select lease, wanted, $3, $4, $5 from unnest($1, $2) as new (lease, wanted) where $4 in {MEMBERS}
+             and not exists (select 1 from postroad.agents a where a.id = lease and a.paused)
              on conflict (id) do update set node = excluded.node, epoch = excluded.epoch
              where l.node = excluded.node or l.node not in {MEMBERS} returning name"
         );

@@ -112,6 +112,8 @@ pub async fn only_the_leader_places_and_marks_outlast_an_agent(rig: Rig) {
     for (uri, mark) in uris.iter().zip(&marks) {
         assert!(rig.mark("app", uri, mark).await.unwrap() && !rig.mark("another", uri, mark).await.unwrap());
     }
+    // As by a node that read the board just before the pause.
+    assert_eq!(rig.acquire("app", A, &uris[..2]).await.unwrap().1, uris[..1]);
     let failing =
         AgentRecord { why: "so".into(), failures: 2, error: Some("oh".into()), ..Default::default() };
     assert_eq!(rig.board("app", None).await.unwrap().agents["x://3"], failing);
