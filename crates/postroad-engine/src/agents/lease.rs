@@ -15,19 +15,27 @@ use crate::context::Context;
 
 /// Until when a holder may act, by its own monotonic clock.
 #[derive(Debug, Default)]
-pub(crate) struct Confirmed(Mutex<Option<Instant>>);
+pub(crate) struct Confirmed {
+    until: Mutex<Option<Instant>>,
+    revoked: CancellationToken,
+}
 
 impl Confirmed {
     /// Takes in a call that began at `started`, and after which others must wait for `timeout`. The last third
     /// of that is the margin in which to stand down. Returns whether it had lapsed.
     pub fn extend(&self, started: Instant, timeout: Duration) -> bool {
         let until = started.checked_add(timeout / 3 * 2).unwrap_or_else(|| after(Duration::MAX));
-        lock(&self.0).replace(until).is_none_or(|before| before <= Instant::now())
+        lock(&self.until).replace(until).is_none_or(|before| before <= Instant::now())
     }
 
     /// `None` once it has lapsed.
     pub fn until(&self) -> Option<Instant> {
-        lock(&self.0).filter(|until| *until > Instant::now())
+        lock(&self.until).filter(|until| *until > Instant::now() && !self.revoked.is_cancelled())
+    }
+
+    /// Makes it lapse now, and for good.
+    pub fn revoke(&self) {
+        self.revoked.cancel();
     }
 }
 
@@ -140,7 +148,8 @@ impl Lease {
 
     pub(super) async fn lost(&self) {
         while let Some(until) = self.held_until() {
-            self.0.lost.run_until_cancelled(sleep_until(until)).await;
+            let lapsed = self.0.confirmed.revoked.run_until_cancelled(sleep_until(until));
+            self.0.lost.run_until_cancelled(lapsed).await;
         }
     }
 
@@ -157,7 +166,8 @@ impl Lease {
         }
         let until = term.iter().map(|term| term.confirmed.until()).fold(confirmed.until(), Option::min);
         if until.is_none() {
-            self.lose("it could not be confirmed in time");
+            let revoked = confirmed.revoked.is_cancelled();
+            self.lose(if revoked { "its membership has ended" } else { "it could not be confirmed in time" });
         }
         until
     }

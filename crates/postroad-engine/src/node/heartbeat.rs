@@ -144,6 +144,8 @@ impl Beating {
                 return;
             }
             if let Some(hang) = watchdog.check(&self.context) {
+                // First, since others take over as soon as it is evicted.
+                self.confirmed.revoke();
                 self.context.monitor.report("", &hang);
                 let _ = timeout_at(after(node_timeout), self.pulse.evict(self.node, None)).await;
                 return self.report.send_modify(|roster| roster.end = Some(End::Lost));
@@ -193,6 +195,9 @@ impl Beating {
             Some(Standing::Replaced) => Some(End::Replaced),
             Some(Standing::Gone) | None => Some(End::Lost),
         };
+        if end.is_some() {
+            self.confirmed.revoke();
+        }
         let mut roster = Roster {
             nodes: beats.iter().map(|beat| (beat.node, beat.standing)).collect(),
             quiet: Vec::new(),

@@ -11,6 +11,7 @@ use crate::engine::lab::start;
 use crate::engine::wire::{memory, start_wired};
 
 on_stores! { [Memory, Sqlite, Postgres]: a_lease_has_one_holder_even_in_one_process_and_its_token_grows }
+on_stores! { [Sqlite, Postgres]: a_node_that_evicts_itself_holds_no_lease_from_then_on }
 
 async fn a_lease_has_one_holder_even_in_one_process_and_its_token_grows(store: TestStore) {
     let node = start(App::new("crew"), &store).await;
@@ -74,4 +75,25 @@ async fn a_lease_whose_answer_is_lost_or_unwanted_is_released() {
     assert!(tokio::time::timeout(Duration::from_millis(1), node.bus().lease("x")).await.is_err());
     seconds(5).await;
     assert_eq!((holder().await, store.glance("crew").await.unwrap().token), (None, 3));
+}
+
+async fn a_node_that_evicts_itself_holds_no_lease_from_then_on(store: TestStore) {
+    let app =
+        App::new("crew").heartbeat(QUICK, Duration::from_secs(600)).hang_timeout(Duration::from_secs(2));
+    let (stalled, url) =
+        (tokio::runtime::Builder::new_current_thread().enable_all().build(), store.url.clone());
+    let held = tokio::task::spawn_blocking(move || {
+        stalled.unwrap().block_on(async {
+            let node = app.start(&url).await.unwrap();
+            let lease = node.bus().lease("x").await.unwrap().unwrap();
+            // It blocks the node's whole runtime.
+            while node.bus().metrics().faults(faults::RUNTIME_STALLED) == 0 {
+                std::thread::park_timeout(QUICK);
+            }
+            let held = lease.is_held();
+            node.shutdown().await.unwrap();
+            held
+        })
+    });
+    assert!(!held.await.unwrap());
 }
