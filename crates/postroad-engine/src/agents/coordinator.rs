@@ -44,6 +44,8 @@ pub(crate) struct Coordinator {
     board: Board,
     /// What the board was read for: the count of changes, and the members.
     view: Option<(i64, Members)>,
+    /// When to read the board once more. A call that failed may commit late, and a user's own lease is no change.
+    recheck: Option<Instant>,
     /// The board has every agent, and not only this node's.
     whole: bool,
     /// A node's offer has changed. The others get until then to follow, so that a family's new member is not
@@ -71,6 +73,7 @@ impl Coordinator {
             ballot: Ballot::default(),
             board: Board::default(),
             view: None,
+            recheck: None,
             whole: false,
             settling: None,
             planner: Planner::default(),
@@ -109,7 +112,7 @@ impl Coordinator {
             }
             if let Err(error) = result {
                 context.monitor.report("", &error);
-                self.view = None;
+                (self.view, self.recheck) = (None, Some(after(heartbeat * EVALUATION)));
                 refuse(context.agency.take_requests(), &error);
                 sleep(backoff.next(&context).min(poll)).await;
                 continue;
@@ -192,7 +195,8 @@ impl Coordinator {
         let members =
             BTreeMap::from_iter(glance.nodes.iter().map(|node| (node.node, (node.offer, node.draining))));
         if let Some((changes, known)) = &self.view {
-            if (*changes, known) == (glance.changes, &members) {
+            let doubted = self.recheck.take_if(|at| *at <= Instant::now()).is_some();
+            if (*changes, known) == (glance.changes, &members) && !doubted {
                 return Ok(false);
             }
             for (node, (offer, _)) in &members {

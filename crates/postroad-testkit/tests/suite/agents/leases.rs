@@ -97,3 +97,18 @@ async fn a_node_that_evicts_itself_holds_no_lease_from_then_on(store: TestStore)
     });
     assert!(!held.await.unwrap());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_that_commits_only_after_its_call_has_failed_is_released() {
+    let store = memory();
+    let (node, wire) = start_wired(App::new("crew"), &store).await;
+    seconds(5).await;
+    wire.down.send_replace(true);
+    node.bus().lease("x").await.unwrap_err();
+    wire.down.send_replace(false);
+    seconds(3).await;
+    let id = store.glance("crew").await.unwrap().nodes[0].node;
+    assert_eq!(store.acquire("crew", id, &["lease://x".into()]).await.unwrap().1.len(), 1);
+    seconds(15).await;
+    assert_eq!(store.board("crew", None).await.unwrap().holder("lease://x"), None);
+}
