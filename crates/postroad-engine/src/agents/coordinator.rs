@@ -51,6 +51,10 @@ pub(crate) struct Coordinator {
     /// A node's offer has changed. The others get until then to follow, so that a family's new member is not
     /// taken for code that only one node has.
     settling: Option<Instant>,
+    /// Another node's offer has changed, so this one lists again, but not before `relisting`. Otherwise a family
+    /// that differs at each listing would make the nodes answer each other without a pause.
+    behind: bool,
+    relisting: Instant,
     planner: Planner,
     leader: Option<Leader>,
     evaluation: Instant,
@@ -76,6 +80,8 @@ impl Coordinator {
             recheck: None,
             whole: false,
             settling: None,
+            behind: false,
+            relisting: Instant::now(),
             planner: Planner::default(),
             leader: None,
             evaluation: Instant::now(),
@@ -158,6 +164,10 @@ impl Coordinator {
             context.stopping.cancel();
         }
         let fresh = self.read_board(&glance, me).await?;
+        if Instant::now() >= self.relisting && std::mem::take(&mut self.behind) {
+            self.relisting = after(SETTLING / 2);
+            agency.relist.notify_one();
+        }
         self.stand(true);
         if let Some(offer) = offer {
             self.host(&glance, &offer, fresh).await?;
@@ -202,9 +212,7 @@ impl Coordinator {
             for (node, (offer, _)) in &members {
                 if known.get(node).is_some_and(|(before, _)| before.is_some() && before != offer) {
                     self.settling.get_or_insert(after(SETTLING));
-                    if *offer != me.offer {
-                        context.agency.relist.notify_one();
-                    }
+                    self.behind |= *offer != me.offer;
                 }
             }
         }

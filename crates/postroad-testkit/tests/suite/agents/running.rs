@@ -106,3 +106,20 @@ async fn every_mistake_about_agents_is_reported_at_start() {
     let error = crew.app("a").election("zookeeper://host").start("memory://").await.unwrap_err();
     assert!(error.is(faults::BAD_ELECTION_URL));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_family_that_differs_at_each_listing_is_listed_about_once_a_second() {
+    let (crew, store, listings) = (Crew::new(0), memory(), Arc::new(AtomicU32::new(0)));
+    let app = |node| {
+        let listings = listings.clone();
+        let list =
+            move || std::future::ready(Ok(vec!["1".into(), format!("n{}", listings.fetch_add(1, SeqCst))]));
+        App::new("crew").agent(Agent::family("crew", list, crew.work(node)))
+    };
+    let nodes = [start_wired(app("a"), &store).await, start_wired(app("b"), &store).await];
+    seconds(5).await;
+    nodes[0].0.bus().refresh_agents();
+    seconds(20).await;
+    assert!(listings.load(SeqCst) < 50, "{listings:?}");
+    crew.lease("crew://1").await;
+}
