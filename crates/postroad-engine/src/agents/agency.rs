@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
-use postroad_core::store::{OWN_LEASE, Vitals};
-use postroad_core::{Counter, Gauge, Result, after, faults, limits, lock};
+use postroad_core::store::{OWN_LEASE, StoreKind, Vitals};
+use postroad_core::{Counter, Gauge, Result, after, faults, limits, lock, scope};
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::timeout_at;
 
@@ -73,6 +73,7 @@ impl Agency {
 /// Asks through the coordinator, so that a lease whose answer is lost or unwanted is always released.
 pub(crate) async fn request_lease(context: &Context, name: &str) -> Result<Option<LeaseGuard>> {
     limits::check_name("the lease", name)?;
+    check_not_nested(context).await?;
     let requests = lock(&context.agency.requests).as_ref().map(|(requests, _)| requests.clone());
     let (answer, answered) = oneshot::channel();
     let asked = async {
@@ -83,4 +84,12 @@ pub(crate) async fn request_lease(context: &Context, name: &str) -> Result<Optio
     let no_node = || faults::NO_NODE.error(format!("the lease {name:?} needs a node that is a member"));
     let patience = after(context.wiring.settings.node_timeout.max(Duration::from_secs(30)));
     timeout_at(patience, asked).await.ok().flatten().unwrap_or_else(|| Err(no_node()))
+}
+
+/// Fails if the caller is a step that has SQLite's one transaction, for which the coordinator would wait.
+pub(super) async fn check_not_nested(context: &Context) -> Result<()> {
+    if context.store.kind() == StoreKind::Sqlite && scope::current().is_some() {
+        context.store.begin().await?.rollback().await?;
+    }
+    Ok(())
 }

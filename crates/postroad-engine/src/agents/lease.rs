@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Fenced;
+use super::agency::check_not_nested;
 use crate::context::Context;
 
 /// Until when a holder may act, by its own monotonic clock.
@@ -191,11 +192,13 @@ impl fmt::Debug for Lease {
 pub struct LeaseGuard(pub(super) Lease);
 
 impl LeaseGuard {
-    /// Releases the lease, and waits until another can take it, or until the store has been silent for too long.
+    /// Releases the lease, and waits until another can take it, for two thirds of the node timeout at most.
     pub async fn release(self) {
         let lease = self.0.clone();
         drop(self);
-        while let Some(until) = lease.0.confirmed.until().filter(|_| !lease.0.ended.is_cancelled()) {
+        if check_not_nested(&lease.0.context).await.is_ok()
+            && let Some(until) = lease.0.confirmed.until()
+        {
             lease.0.ended.run_until_cancelled(sleep_until(until)).await;
         }
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postroad::{App, faults};
 use postroad_core::store::Agents;
-use postroad_testkit::{TestStore, eventually, on_stores};
+use postroad_testkit::{TestStore, eventually, on_stores, patiently};
 
 use super::crew::*;
 use crate::engine::lab::start;
@@ -12,6 +12,7 @@ use crate::engine::wire::{memory, start_wired};
 
 on_stores! { [Memory, Sqlite, Postgres]: a_lease_has_one_holder_even_in_one_process_and_its_token_grows }
 on_stores! { [Sqlite, Postgres]: a_node_that_evicts_itself_holds_no_lease_from_then_on }
+on_stores! { [Sqlite]: a_lease_does_not_wait_for_ever_behind_its_callers_own_transaction }
 
 async fn a_lease_has_one_holder_even_in_one_process_and_its_token_grows(store: TestStore) {
     let node = start(App::new("crew"), &store).await;
@@ -111,4 +112,26 @@ async fn a_lease_that_commits_only_after_its_call_has_failed_is_released() {
     assert_eq!(store.acquire("crew", id, &["lease://x".into()]).await.unwrap().1.len(), 1);
     seconds(15).await;
     assert_eq!(store.board("crew", None).await.unwrap().holder("lease://x"), None);
+}
+
+async fn a_lease_does_not_wait_for_ever_behind_its_callers_own_transaction(store: TestStore) {
+    let node = start(App::new("crew").heartbeat(QUICK, Duration::from_secs(3)), &store).await;
+    let bus = node.bus();
+    let step = postroad_core::scope::enter(async {
+        let lease = bus.lease("x").await.unwrap().unwrap();
+        let open = bus.store().begin().await.unwrap();
+        assert!(bus.lease("y").await.unwrap_err().is(faults::NESTED_WRITE));
+        lease.release().await;
+        open.rollback().await.unwrap();
+    });
+    patiently(step).await;
+
+    let lease = bus.lease("y").await.unwrap().unwrap();
+    let open = bus.store().begin().await.unwrap();
+    patiently(lease.release()).await;
+    open.rollback().await.unwrap();
+    eventually("both are released", async || {
+        bus.store().board("crew", None).await.unwrap().leases.len() == 1
+    })
+    .await;
 }
