@@ -206,8 +206,12 @@ impl Pulse for SqlPulse {
             self.store.execute(sql, params![self.node, draining, &*json]).await?;
         } else if self.told.as_ref().is_none_or(|told| !told.tells_the_same(vitals)) {
             // A file lock proves the node alive, so it writes only news, and does not wait behind a long step.
-            let params = params![self.node, draining, &*json];
-            if let Ok(Ok(_)) = tokio::time::timeout(BRIEFLY, self.store.execute(sql, params)).await {
+            // Once it has the file it finishes, however slow the disk.
+            let session = tokio::time::timeout(BRIEFLY, self.store.driver.session(Access::Statement));
+            if let Ok(Ok(mut session)) = session.await
+                && session.execute(sql, params![self.node, draining, &*json]).await.is_ok()
+                && session.finish(None).await.is_ok()
+            {
                 self.told = Some(vitals.clone());
             }
         }

@@ -7,9 +7,10 @@ use postroad::{App, Capacity, Node, faults};
 use postroad_testkit::{TestStore, eventually, on_stores};
 
 use super::crew::*;
-use crate::engine::lab::{Act, Lab, job, reports, start};
+use crate::engine::lab::{Act, Lab, job, numbers, reports, start};
 
 on_stores! { [Memory, Postgres]: an_overloaded_node_sheds_and_with_no_headroom_agents_wait }
+on_stores! { [Sqlite]: a_load_is_told_however_slow_the_write }
 on_stores! { [Memory]:
     a_monitor_that_blocks_stops_no_heartbeat_and_its_node_is_not_preferred,
     a_deep_queue_is_load,
@@ -76,4 +77,17 @@ async fn a_deep_queue_is_load(store: TestStore) {
     shows(&node, "node_load", 50).await;
     lab.open(1);
     shows(&node, "node_load", 0).await;
+}
+
+async fn a_load_is_told_however_slow_the_write(store: TestStore) {
+    let (app, load) = loaded(Crew::new(0).quick("a"), 10);
+    let node = start(app, &store).await;
+    let slow = "create trigger slow before update of vitals on postroad_nodes begin select (
+                    with recursive c (n) as (select 1 union all select n + 1 from c where n < 500000)
+                    select count(*) from c
+                ); end";
+    numbers(node.bus(), slow).await.unwrap();
+    load.store(20, SeqCst);
+    let told = async || node.bus().store().glance("crew").await.unwrap().nodes[0].vitals.load == Some(20);
+    eventually("the load is told", told).await;
 }
