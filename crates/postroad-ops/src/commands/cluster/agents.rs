@@ -133,7 +133,7 @@ impl Agents {
     }
 }
 
-/// The board, with a record too for each agent that a node has taken with no leader.
+/// The board, with a record too for each agent that a node has taken with no leader, and no target that has gone.
 async fn agents_of(store: &dyn Store, app: &str) -> Result<Board> {
     let mut board = store.board(app, None).await?;
     for (uri, (node, _)) in
@@ -142,6 +142,12 @@ async fn agents_of(store: &dyn Store, app: &str) -> Result<Board> {
         let adopted =
             AgentRecord { node: Some(*node), why: "no leader has placed it".into(), ..Default::default() };
         board.agents.entry(uri.clone()).or_insert(adopted);
+    }
+    let members = store.glance(app).await?.nodes;
+    for (_, record) in board.agents.iter_mut().filter(|(uri, _)| !board.leases.contains_key(*uri)) {
+        if let Some(gone) = record.node.take_if(|node| members.iter().all(|member| member.node != *node)) {
+            record.why = format!("node {gone} has gone, and no other has taken it");
+        }
     }
     Ok(board)
 }

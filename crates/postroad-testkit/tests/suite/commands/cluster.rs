@@ -56,6 +56,7 @@ async fn an_operator_sees_a_node_and_its_agents_and_pauses_one(store: TestStore)
     postroad(&store, "agents pause crew://9").await.ended(1, "there is no agent");
     node.shutdown().await.unwrap();
 
+    postroad(&store, "agents why crew://1 --app crew").await.printed("has gone, and no other has taken it");
     postroad(&store, "advice").await.ended(1, "no leader");
     postroad(&store, "agents resume crew://0").await.ended(1, "--app");
     postroad(&store, "agents resume crew://0 --app crew").await.ended(0, "resumed");
