@@ -85,8 +85,8 @@ impl Lease {
         self.0.term.as_ref().map_or(self.0.epoch, |term| term.token)
     }
 
-    /// Whether no other node can have it yet. Once false, it stays so. A pause can come right after it, so only
-    /// the token or [`Lease::begin`] makes a write safe.
+    /// Whether it is still held, as far as this node knows. Once false, it stays so. A pause can come right after
+    /// it, so only the token or [`Lease::begin`] makes a write safe.
     pub fn is_held(&self) -> bool {
         self.held_until().is_some()
     }
