@@ -49,9 +49,25 @@ impl Election {
 }
 
 fn server(url: &str, name: &str) -> Result<Arc<dyn Server>, BoxError> {
-    match url.split_once("://").unwrap_or_default() {
-        ("memory", place) => Ok(Arc::new(crate::memory::Memory::open(place, name))),
-        _ => Err("expected memory://NAME".into()),
+    let (scheme, rest) = url.split_once("://").unwrap_or_default();
+    let feature = match scheme {
+        "memory" => return Ok(Arc::new(crate::memory::Memory::open(rest, name))),
+        "redis" | "rediss" => "redis",
+        "kubernetes" => "kubernetes",
+        "consul" | "consul+https" => "consul",
+        "mongodb" | "mongodb+srv" => "mongodb",
+        _ => return Err("expected redis://, kubernetes://, consul://, mongodb:// or memory://".into()),
+    };
+    match feature {
+        #[cfg(feature = "redis")]
+        "redis" => Ok(Arc::new(crate::redis::Redis::open(url, scheme == "rediss", name)?)),
+        #[cfg(feature = "kubernetes")]
+        "kubernetes" => Ok(Arc::new(crate::kubernetes::Kubernetes::open(url, name)?)),
+        #[cfg(feature = "consul")]
+        "consul" => Ok(Arc::new(crate::consul::Consul::open(url, scheme == "consul+https", name)?)),
+        #[cfg(feature = "mongodb")]
+        "mongodb" => Ok(Arc::new(crate::mongodb::MongoDb::open(url, name)?)),
+        _ => Err(format!("this build lacks it: turn on postroad's feature `election-{feature}`").into()),
     }
 }
 

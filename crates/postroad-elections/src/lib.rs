@@ -5,10 +5,22 @@
 //!
 //! This crate is internal and has no stable API: depend on `postroad`.
 
+#[cfg(any(feature = "redis", feature = "kubernetes", feature = "consul"))]
+mod address;
 mod candidate;
+#[cfg(feature = "consul")]
+mod consul;
 mod election;
+#[cfg(any(feature = "kubernetes", feature = "consul"))]
+mod http;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 pub mod memory;
+#[cfg(feature = "mongodb")]
+mod mongodb;
 mod record;
+#[cfg(feature = "redis")]
+mod redis;
 mod register;
 
 pub use candidate::{Candidate, Tally};

@@ -9,7 +9,7 @@ use crate::Election;
 use crate::record::Record;
 
 /// For a whole call, with connecting and every request in it.
-const DEADLINE: Duration = Duration::from_secs(5);
+pub(crate) const DEADLINE: Duration = Duration::from_secs(5);
 /// Each lost swap is another's write, and those are a heartbeat apart.
 const TRIES: usize = 16;
 
