@@ -6,6 +6,7 @@
 //!
 //! Every call blocks, and none needs a runtime.
 
+mod elections;
 mod pgbouncer;
 mod ports;
 mod postgres;
@@ -15,6 +16,7 @@ mod sandbox;
 mod tls;
 mod wraparound;
 
+pub use elections::{ElectionKind, ElectionServer};
 pub use pgbouncer::PgBouncer;
 pub use postgres::Postgres;
 pub use proxy::Proxy;

@@ -27,6 +27,11 @@ pub(super) fn pgbouncer() -> Option<PathBuf> {
     candidates(variable, usual).find(|file| file.is_file()).or_else(|| skip("PgBouncer", variable))
 }
 
+pub(super) fn server(name: &str, variable: &str) -> Option<PathBuf> {
+    let usual = path().into_iter().map(|folder| folder.join(name));
+    candidates(variable, usual).find(|file| file.is_file()).or_else(|| skip(name, variable))
+}
+
 pub(super) fn openssl() -> Option<PathBuf> {
     // The system's comes first, because the server's user cannot run one from root's home folder.
     let mut files = ["/usr/bin".into()].into_iter().chain(path()).map(|folder| folder.join("openssl"));

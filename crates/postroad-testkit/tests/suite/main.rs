@@ -2,6 +2,7 @@
 
 mod commands;
 mod databases;
+mod elections;
 mod engine;
 mod instances;
 mod manual;
