@@ -80,8 +80,8 @@ impl Product for MongoDb {
         let database = self.client(&format!("admin:{ADMIN}@")).await?.database("shop");
         let (collection, id) = (database.collection::<Document>(COLLECTION), doc! { "_id": app });
         match text {
-            Some(text) => drop(collection.replace_one(id, doc! { "record": text }).await?),
-            None => drop(collection.delete_one(id).await?),
+            Some(text) => collection.replace_one(id, doc! { "record": text }).await.map(drop)?,
+            None => collection.delete_one(id).await.map(drop)?,
         }
         Ok(())
     }

@@ -166,9 +166,9 @@ async fn running_out_of_tokens_elects_nobody(rig: Rig) {
         assert_eq!(claim(&mut a).await, won(i64::MAX - 1));
     }
     a.resign().await.unwrap();
-    assert!(a.claim(0).await.unwrap_err().is(&faults::TOKENS_EXHAUSTED));
+    assert!(a.claim(0).await.unwrap_err().is(faults::TOKENS_EXHAUSTED));
     assert_eq!(election.raise(i64::MAX).await.unwrap(), (i64::MAX - 1, i64::MAX));
-    assert!(b.claim(0).await.unwrap_err().is(&faults::TOKENS_EXHAUSTED));
+    assert!(b.claim(0).await.unwrap_err().is(faults::TOKENS_EXHAUSTED));
 }
 
 async fn a_damaged_record_elects_nobody_and_is_left_alone(rig: Rig) {

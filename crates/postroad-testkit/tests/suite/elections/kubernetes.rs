@@ -60,7 +60,7 @@ async fn a_pod_finds_its_server_in_the_environment() {
         assert_eq!(Election::open("kubernetes://", "pod").is_ok(), env::var(HOST).is_ok());
         match Election::open(&url, "pod") {
             Ok(election) => assert_eq!(election.raise(5).await.unwrap(), (0, 5)),
-            Err(error) => assert!(error.is(&faults::BAD_ELECTION_URL) && env::var(HOST).is_err(), "{error}"),
+            Err(error) => assert!(error.is(faults::BAD_ELECTION_URL) && env::var(HOST).is_err(), "{error}"),
         }
         return;
     }

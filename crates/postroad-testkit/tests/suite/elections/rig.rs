@@ -88,7 +88,7 @@ pub async fn pass(duration: Duration) {
 #[track_caller]
 pub fn unavailable(outcome: Result<impl Debug, postroad::Error>) -> String {
     let error = outcome.unwrap_err();
-    assert!(error.is(&faults::ELECTION_UNAVAILABLE), "{error}");
+    assert!(error.is(faults::ELECTION_UNAVAILABLE), "{error}");
     for cause in std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()) {
         assert!(!format!("{cause} {cause:?}").contains(&ElectionServer::SECRET[..8]), "{cause:?}");
     }

@@ -101,7 +101,7 @@ fn a_bad_url_is_refused_without_its_secrets() {
         ("mongodb://db/?password=s3cret", "options"),
     ] {
         let error = Election::open(url, "app").unwrap_err();
-        assert!(error.is(&faults::BAD_ELECTION_URL) && error.message().contains(complaint), "{url}: {error}");
+        assert!(error.is(faults::BAD_ELECTION_URL) && error.message().contains(complaint), "{url}: {error}");
         assert!(!error.message().contains("cret"), "{error}");
     }
 }
