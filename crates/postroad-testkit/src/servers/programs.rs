@@ -33,6 +33,11 @@ pub fn faketime() -> Option<PathBuf> {
     candidates(variable, [].into_iter()).find(|file| file.is_file()).or_else(|| skip("libfaketime", variable))
 }
 
+pub(super) fn server(name: &str, variable: &str) -> Option<PathBuf> {
+    let usual = path().into_iter().map(|folder| folder.join(name));
+    candidates(variable, usual).find(|file| file.is_file()).or_else(|| skip(name, variable))
+}
+
 pub(super) fn openssl() -> Option<PathBuf> {
     // The system's comes first, because the server's user cannot run one from root's home folder.
     let mut files = ["/usr/bin".into()].into_iter().chain(path()).map(|folder| folder.join("openssl"));

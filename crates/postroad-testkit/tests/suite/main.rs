@@ -3,6 +3,7 @@
 mod agents;
 mod commands;
 mod databases;
+mod elections;
 mod engine;
 mod instances;
 mod manual;
