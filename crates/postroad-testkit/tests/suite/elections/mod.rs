@@ -2,6 +2,7 @@
 
 mod conformance;
 mod kubernetes;
+mod leading;
 mod outages;
 mod rig;
 mod urls;
