@@ -22,7 +22,7 @@ pub use envelope::{Address, CallTerms, Destination, Due, Envelope, Letter, Meta,
 pub use error::{BoxError, Error, Result};
 pub use faults::Fault;
 pub use ids::{InstanceId, MessageId, NodeId};
-pub use lanes::{Lane, SLOTS, hash};
+pub use lanes::{Bucket, Lane, SLOTS, hash};
 pub use lookups::{Correlation, CorrelationId, Lookup, Sought};
 pub use monitor::{Counter, Gauge, Metrics, Monitor};
 pub use time::{Timestamp, after};

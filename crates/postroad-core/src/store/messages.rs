@@ -81,6 +81,8 @@ pub struct Receipt {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Keyed {
     pub key: Lane,
+    /// Its tenant's lane of the key's slot.
+    pub home: Lane,
     /// The lease on the key's slot.
     pub lease: Lease,
 }
@@ -88,7 +90,7 @@ pub struct Keyed {
 impl Receipt {
     /// The lane that it was sent to.
     pub fn home(&self) -> Lane {
-        self.keyed.map_or(self.lane, |keyed| keyed.lease.slot)
+        self.keyed.map_or(self.lane, |keyed| keyed.home)
     }
 }
 

@@ -44,6 +44,9 @@ pub struct Read {
     /// Slots to read in order, each with its most rows.
     pub follow: Vec<(Cursor, usize)>,
     pub claim: Vec<Claim>,
+    /// Base lanes in which to find the tenants that have messages, however old. Each such lane of a tenant is
+    /// news from its start, as seen at the mark or later.
+    pub scan: Vec<Lane>,
 }
 
 /// Claims up to `limit` messages from the first of these open lanes that have any.
@@ -62,7 +65,8 @@ pub struct Page {
     pub now: Timestamp,
     /// The store may have lost commits or been replaced, so no cursor can be trusted.
     pub reset: bool,
-    /// For each lane with new messages since the mark, the lowest of them.
+    /// For each lane with new messages since the mark, the lowest of them. A lane that the scan finds may be
+    /// here twice.
     pub news: Vec<Cursor>,
     /// Where to go on in the lanes that were read. It replaces the news.
     pub cursors: Vec<Cursor>,
@@ -114,6 +118,8 @@ impl Payload {
 #[derive(Clone, Copy, Debug)]
 pub struct Aside {
     pub key: Lane,
+    /// Its tenant's lane of the key's slot.
+    pub home: Lane,
     pub lease: Lease,
     pub seq: i64,
     /// Parks the key until its slot is with a node that has this handler, named by its normal open lane.

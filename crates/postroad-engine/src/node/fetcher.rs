@@ -120,16 +120,16 @@ impl Fetcher {
                 Request::Survey(leaving.map(|(node, _)| *node).chain(self.roster.quiet.clone()).collect())
             }
             None if self.resumed_last => {
-                self.read(inventory, quiet, now).or_else(|| self.resume(inventory, now))?
+                self.read(inventory, quiet).or_else(|| self.resume(inventory, now))?
             }
-            None => self.resume(inventory, now).or_else(|| self.read(inventory, quiet, now))?,
+            None => self.resume(inventory, now).or_else(|| self.read(inventory, quiet))?,
         };
         self.asking = true;
         Some(request)
     }
 
-    fn read(&mut self, inventory: &Inventory, quiet: bool, now: Instant) -> Option<Request> {
-        let (mut read, unread) = inventory.plan_read(self.node, quiet, now);
+    fn read(&mut self, inventory: &mut Inventory, quiet: bool) -> Option<Request> {
+        let (mut read, unread) = inventory.plan_read(self.node, quiet);
         if !(unread || self.poll_due || self.woken && inventory.has_room()) {
             return None;
         }
@@ -182,7 +182,7 @@ impl Fetcher {
                     self.at.survey = now;
                 }
                 // A lane stays unread while another node has its rows locked; do not spin on it.
-                let stuck = !inventory.take_page(page, now) && inventory.plan_read(self.node, true, now).1;
+                let stuck = !inventory.take_page(page, now) && inventory.plan_read(self.node, true).1;
                 self.fruitless_reads = if stuck { (self.fruitless_reads + 1).min(6) } else { 0 };
                 if stuck {
                     self.at.rested = now + Duration::from_micros(500 << self.fruitless_reads);

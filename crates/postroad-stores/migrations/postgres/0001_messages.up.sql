@@ -358,6 +358,8 @@ declare
     v_meta text := nullif(jsonb_strip_nulls(jsonb_build_object('given_id', p_id, 'headers', p_headers)), '{}');
     v_due timestamptz := postroad.now() + least(greatest(p_delay, '0'), '5000 years');
     v_digest bytea;
+    v_bucket bigint := case when p_tenant is null then 0
+                            else 1 + (postroad.hash(p_tenant) & 9223372036854775807) % 4095 end;
     v_key_lane bigint;
     v_lane bigint;
     v_to record;
@@ -405,10 +407,10 @@ begin
         order by name
     loop
         if p_key is null then
-            v_lane := postroad.hash(v_to.queue, v_to.name, p_type) & 9223372036854775552 | 192;
+            v_lane := (postroad.hash(v_to.queue, v_to.name, p_type) & 9223372036853727232) | (192 << 12) | v_bucket;
         else
             v_key_lane := postroad.hash(v_to.queue, p_tenant, p_key) | (1::bigint << 63);
-            v_lane := (postroad.hash(v_to.queue) & 9223372036854775552) | (v_key_lane & 31);
+            v_lane := (postroad.hash(v_to.queue) & 9223372036853727232) | ((v_key_lane & 31) << 12) | v_bucket;
         end if;
         if v_due > postroad.now() then
             insert into postroad.timers (lane, key_lane, due, id, queue, subscription, type, key, tenant, meta, body)

@@ -244,6 +244,7 @@ impl Agents for Memory {
 
     async fn backlog(&self, lanes: &[Lane], most: usize) -> Result<(u64, Duration)> {
         self.call(|tables| {
+            let lanes = Vec::from_iter(lanes.iter().flat_map(|base| tables.occupied(*base)));
             let count = lanes.iter().flat_map(|lane| tables.lane(*lane, 0)).take(most).count();
             let firsts =
                 lanes.iter().filter_map(|lane| tables.lane(*lane, 0).find(|row| row.owner.is_none()));

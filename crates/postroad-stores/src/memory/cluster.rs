@@ -152,7 +152,7 @@ impl Tables {
                 .holds
                 .iter()
                 .filter(|(_, h)| h.slot == lane && h.until.is_some_and(|until| until <= self.now));
-            for lane in due.map(|(key, _)| *key).chain([lane]) {
+            for lane in Vec::from_iter(due.map(|(key, _)| *key).chain(self.occupied(lane))) {
                 if let Some((_, first)) = self.messages.range_mut((lane, 0)..=(lane, i64::MAX)).next() {
                     let paused = self.queues.get(&first.message.address.queue) == Some(&true);
                     first.message.crashes += u32::from(!paused);

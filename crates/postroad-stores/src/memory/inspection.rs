@@ -152,8 +152,8 @@ impl Inspection for Memory {
             let now = tables.now;
             let holds = || tables.holds.values().filter(|hold| lanes.contains(&hold.slot));
             let timers =
-                || tables.timers.values().map(|row| &row.message).filter(|m| lanes.contains(&m.lane));
-            let busy = lanes.iter().any(|lane| tables.lane(*lane, 0).next().is_some())
+                || tables.timers.values().map(|row| &row.message).filter(|m| lanes.contains(&m.lane.base()));
+            let busy = lanes.iter().any(|lane| tables.occupied(*lane).next().is_some())
                 || holds().any(|h| {
                     h.until.is_some_and(|until| until <= now) || h.needs.is_some_and(|n| lanes.contains(&n))
                 })

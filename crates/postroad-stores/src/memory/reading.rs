@@ -28,12 +28,12 @@ impl Reading for Memory {
     async fn move_aside(&self, moves: &[Aside]) -> Result<()> {
         self.call(|tables| {
             tables.check_leases(moves.iter().map(|aside| aside.lease))?;
-            for &Aside { key, lease: Lease { slot, .. }, seq, needs } in moves {
+            for &Aside { key, home, lease: Lease { slot, .. }, seq, needs } in moves {
                 let hold = tables.holds.entry(key).or_insert(Hold { slot, until: Some(tables.now), needs });
                 if needs.is_some() {
                     (hold.until, hold.needs) = (None, needs);
                 }
-                if let Some(mut row) = tables.take(slot, seq) {
+                if let Some(mut row) = tables.take(home, seq) {
                     row.message.lane = key;
                     tables.put(row);
                 }
@@ -93,6 +93,8 @@ impl Tables {
             }
         }
         page.news = news.into_iter().map(|(lane, from)| Cursor { lane, from }).collect();
+        let found = read.scan.iter().flat_map(|base| self.occupied(*base)).filter(|lane| lane.bucket() > 0);
+        page.news.extend(found.map(|lane| Cursor { lane, from: Cursor::START }));
         page.paused =
             self.queues.iter().filter(|(_, paused)| **paused).map(|(name, _)| name.clone()).collect();
         Ok(page)

@@ -104,6 +104,12 @@ impl Tables {
         self.messages.range((lane, from)..=(lane, i64::MAX)).map(|(_, row)| row)
     }
 
+    /// The lanes that hold messages, of a base lane and its tenants.
+    pub fn occupied(&self, base: Lane) -> impl Iterator<Item = Lane> {
+        let first = move |from| Some(self.messages.range((from, 0)..).next()?.0.0).filter(|lane| *lane <= base.last());
+        std::iter::successors(first(base), move |lane| first(Lane(lane.0.checked_add(1)?)))
+    }
+
     /// Puts a row at the back of its lane.
     pub fn enqueue(&mut self, mut row: Row) {
         row.message.seq = self.next_seq();

@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use postroad_core::store::*;
 use postroad_core::{Lane, NodeId, Result, Timestamp};
 
+use super::holds::OCCUPIED;
 use super::{Access, Fence, FromRow, MEMBERS, Param, Row, Session, SqlStore, columns, params};
 
 /// The rows of one statement.
@@ -272,12 +273,17 @@ impl Agents for SqlStore {
     }
 
     async fn backlog(&self, lanes: &[Lane], most: usize) -> Result<(u64, Duration)> {
-        let sql = "select (select count(*) from (select 1 from postroad.messages where lane = any($1) limit $2) as m), (
-                       select min((select due from postroad.messages where lane = value and owner is null order by seq limit 1))
-                       from unnest($1) as value
-                   ), postroad.now()";
+        let sql = format!(
+            "{OCCUPIED} select (select count(*) from (
+                 select 1 from postroad.messages where lane = any(array(select lane from occupied)) limit $2
+             ) as m), (
+                 select min((
+                     select due from postroad.messages m where m.lane = o.lane and owner is null order by seq limit 1
+                 )) from occupied o
+             ), postroad.now()"
+        );
         let rows: Vec<(u64, Option<Timestamp>, Timestamp)> =
-            self.query(Access::Read, sql, params![lanes, most]).await?;
+            self.query(Access::Read, &sql, params![lanes, most]).await?;
         let (count, oldest, now) = rows.first().copied().unwrap_or_default();
         Ok((count, now.since(oldest.unwrap_or(now))))
     }

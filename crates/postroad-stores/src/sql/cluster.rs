@@ -9,6 +9,7 @@ use postroad_core::store::*;
 use postroad_core::{Lane, NodeId, Result, faults};
 
 use super::agents::log;
+use super::holds::OCCUPIED;
 use super::{Access, MEMBERS, Session, SqlStore, columns, params};
 
 /// The stored number of a standing is its place here.
@@ -22,6 +23,25 @@ impl SqlStore {
             let message = format!("could not end the sessions of node {node}: {}", error.message());
             self.monitor.report("", &faults::TRANSACTIONS_NOT_ENDED.error(message));
         }
+    }
+
+    /// Counts a crash against the first message of each tenant in these slots, and of the keys last resumed.
+    async fn count_crash(&self, session: &mut (dyn Session + '_), slots: &[Lane]) -> Result<()> {
+        let sql = format!("{OCCUPIED} select lane from occupied where lane is not null");
+        let mut lanes: Vec<Lane> = session.query(&sql, params![slots]).await?;
+        for slot in slots {
+            let sql = "select lane from postroad.holds where slot = $1 and until <= postroad.now()
+                       order by until desc limit 64";
+            lanes.extend(session.query::<Lane>(sql, params![*slot]).await?);
+        }
+        let row = if self.driver.dialect().kind == StoreKind::Sqlite { "rowid" } else { "ctid" };
+        let sql = format!(
+            "update postroad.messages set crashes = crashes + 1 where {row} = any(array(
+                 select (select m.{row} from postroad.messages m where m.lane = value order by m.seq limit 1)
+                 from unnest($1) as value
+             )) and queue not in (select name from postroad.queues where paused)"
+        );
+        session.execute(&sql, params![&lanes[..]]).await.map(drop)
     }
 
     async fn end_membership(&self, node: NodeId, count: Option<i64>, parting: Parting) -> Result<bool> {
@@ -125,15 +145,8 @@ impl Cluster for SqlStore {
             self.driver.dialect().last_seq
         );
         session.execute(&sql, params![&taken[..], node]).await?;
-        for slot in orphans {
-            let sql = "select lane from postroad.holds where slot = $1 and until <= postroad.now()
-                       order by until desc limit 64";
-            for lane in session.query::<Lane>(sql, params![slot]).await?.into_iter().chain([slot]) {
-                let sql = "update postroad.messages set crashes = crashes + 1
-                           where lane = $1 and seq = (select min(seq) from postroad.messages where lane = $1)
-                           and queue not in (select name from postroad.queues where paused)";
-                session.execute(sql, params![lane]).await?;
-            }
+        if !orphans.is_empty() {
+            self.count_crash(&mut *session, &orphans).await?;
         }
         let sql = "update postroad.holds set needs = null, until = postroad.now()
                    where slot = any($1) and needs is not null and needs = any($2)";
@@ -167,7 +180,7 @@ async fn declare(session: &mut (dyn Session + '_), profile: &Profile) -> Result<
         let sql = "insert into postroad.queues as q (name) values ($1) on conflict (name) do update set paused = q.paused";
         session.execute(sql, params![queue]).await?;
         let sql =
-            "insert into postroad.leases (id, name) select value, 'slot://' || $2 || '/' || (value & 255)
+            "insert into postroad.leases (id, name) select value, 'slot://' || $2 || '/' || ((value >> 12) & 255)
                    from unnest($1) as value where true on conflict do nothing";
         session.execute(sql, params![&Lane::slots(queue).collect::<Vec<_>>()[..], queue]).await?;
     }

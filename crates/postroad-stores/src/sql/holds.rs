@@ -11,10 +11,27 @@ use postroad_core::{Lane, Result, Timestamp};
 
 use super::{Access, Fence, PICKED, Session, SqlStore, params, picked, stored_columns};
 
+/// Begins a query with `occupied`: the base lanes `$1`, those of their tenants' lanes that hold messages, and
+/// nulls. The recursion steps from one lane to the next, however many messages each holds.
+pub(super) const OCCUPIED: &str = "with recursive occupied (lane) as (
+    select value from unnest($1) as value
+    union all
+    select (select m.lane from postroad.messages m where m.lane > o.lane and m.lane <= (o.lane | 4095)
+            order by m.lane limit 1)
+    from occupied o where o.lane is not null
+)";
+
 #[async_trait]
 impl Reading for SqlStore {
     async fn read(&self, read: &Read) -> Result<Page> {
-        self.driver.read(read).await
+        let mut page = self.driver.read(read).await?;
+        // After the mark is taken, so that whatever the scan misses is news to the next read.
+        if !read.scan.is_empty() {
+            let sql = format!("{OCCUPIED} select lane from occupied where (lane & 4095) > 0");
+            let lanes = self.query(Access::Read, &sql, params![&read.scan[..]]).await?;
+            page.news.extend(lanes.into_iter().map(|lane| Cursor { lane, from: Cursor::START }));
+        }
+        Ok(page)
     }
 
     async fn load(&self, held: &[Receipt]) -> Result<Vec<Option<Payload>>> {
@@ -32,10 +49,10 @@ impl Reading for SqlStore {
     async fn move_aside(&self, moves: &[Aside]) -> Result<()> {
         let mut groups = BTreeMap::<(Lane, Option<Lane>), Vec<&Aside>>::new();
         for aside in moves {
-            groups.entry((aside.lease.slot, aside.needs)).or_default().push(aside);
+            groups.entry((aside.home, aside.needs)).or_default().push(aside);
         }
         let mut session = self.driver.session(Access::Write).await?;
-        for ((slot, needs), moves) in groups {
+        for ((home, needs), moves) in groups {
             let seqs: Vec<_> = moves.iter().map(|aside| aside.seq).collect();
             let mut keys: Vec<_> = moves.iter().map(|aside| aside.key).collect();
             keys.sort_unstable();
@@ -46,9 +63,9 @@ impl Reading for SqlStore {
                        on conflict (lane) do update set
                            floor = least(h.floor, excluded.floor), needs = coalesce(excluded.needs, h.needs),
                            until = case when excluded.needs is null then h.until end";
-            session.execute(sql, params![&keys[..], slot, seqs.iter().min().copied(), needs]).await?;
+            session.execute(sql, params![&keys[..], home.base(), seqs.iter().min().copied(), needs]).await?;
             let sql = format!("update postroad.messages set lane = key_lane where {PICKED}");
-            session.execute(&sql, &picked(slot, seqs, &[])).await?;
+            session.execute(&sql, &picked(home, seqs, &[])).await?;
         }
         session.finish(Some(&Fence::of_leases(moves.iter().map(|aside| aside.lease)))).await
     }

@@ -97,11 +97,15 @@ impl Inspection for SqlStore {
 
     async fn outlook(&self, lanes: &[Lane]) -> Result<Outlook> {
         let sql = "select
-            exists (select 1 from postroad.messages where lane = any($1))
+            exists (select 1 from unnest($1) as value where (
+                select lane from postroad.messages where lane between value and value + 4095 order by lane limit 1
+            ) is not null)
             or exists (select 1 from postroad.holds where slot = any($1) and until <= postroad.now())
             or exists (select 1 from postroad.holds where slot = any($1) and needs is not null and needs = any($1))
-            or exists (select 1 from postroad.timers where due <= postroad.now() and lane = any($1)),
-            exists (select 1 from postroad.timers where ran and lane = any($1)),
+            or exists (select 1 from postroad.timers where due <= postroad.now() and (lane & -4096) = any($1)),
+            exists (select 1 from unnest($1) as value where (
+                select lane from postroad.timers where ran and lane between value and value + 4095 order by lane limit 1
+            ) is not null),
             (select min(due) from postroad.timers where due > postroad.now()),
             (select min(until) from postroad.holds where slot = any($1) and until > postroad.now()),
             postroad.now()";

@@ -21,12 +21,13 @@ pub(super) async fn read(sqlite: &Sqlite, read: &Read) -> Result<Page> {
     if let Some(since) =
         read.since.as_deref().and_then(|mark| mark.parse::<i64>().ok()).filter(|since| *since < last)
     {
-        let sql = "select lane, min(seq) from postroad.messages not indexed where seq > $1 and lane >= 0 group by lane";
+        let sql = "select lane, min(seq) from postroad.messages not indexed where seq > $1 and lane >= 0
+                   group by lane order by lane";
         let news = session.query(sql, params![since]).await?;
         page.news = news.into_iter().map(|(lane, from)| Cursor { lane, from }).collect();
     }
     let lowered = |cursor: &Cursor| {
-        let news = page.news.iter().find(|news| news.lane == cursor.lane);
+        let news = page.news.binary_search_by_key(&cursor.lane, |news| news.lane).ok().map(|at| page.news[at]);
         Some(news.map_or(cursor.from, |news| news.from.min(cursor.from))).filter(|from| *from != Cursor::END)
     };
 

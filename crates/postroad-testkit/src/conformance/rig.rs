@@ -147,6 +147,7 @@ impl Reader<'_> {
             since: self.mark.clone(),
             follow: follow.iter().map(|lane| (cursor(lane), limit)).collect(),
             claim: vec![Claim { lanes: claim.iter().map(cursor).collect(), limit }],
+            scan: Vec::new(),
         };
         let page = self.rig.read(&read).await?;
         for news in &page.news {
@@ -174,7 +175,10 @@ impl Reader<'_> {
     }
 
     pub fn receipt(&self, message: &Stored) -> Receipt {
-        let keyed = message.key_lane.map(|key| Keyed { key, lease: self.leases[&Lane::slot("q", key)] });
+        let keyed = message.key_lane.map(|key| {
+            let slot = Lane::slot("q", key);
+            Keyed { key, home: slot.for_tenant(message.tenant.as_deref()), lease: self.leases[&slot] }
+        });
         Receipt { lane: message.lane, seq: message.seq, id: message.id, keyed }
     }
 
@@ -187,8 +191,8 @@ impl Reader<'_> {
     }
 
     pub fn aside(&self, message: &Stored, needs: Option<Lane>) -> Aside {
-        let Keyed { key, lease } = self.receipt(message).keyed.expect("a keyed message");
-        Aside { key, lease, seq: message.seq, needs }
+        let Keyed { key, home, lease } = self.receipt(message).keyed.expect("a keyed message");
+        Aside { key, home, lease, seq: message.seq, needs }
     }
 
     /// A resume of every slot, with room to spare.
@@ -254,6 +258,10 @@ pub fn keyed(key: &str, body: &str) -> Letter {
 
 pub fn named(name: &str, letter: Letter) -> Letter {
     edited(letter, |envelope| envelope.name = name.into())
+}
+
+pub fn of_tenant(tenant: &str, letter: Letter) -> Letter {
+    edited(letter, |envelope| envelope.tenant = Some(tenant.into()))
 }
 
 pub fn delayed(delay: Duration, letter: Letter) -> Letter {

@@ -4,13 +4,15 @@
 //!
 //! 1. A key has at most one message, or one batch, that is ready, running or being committed.
 //! 2. A message in a slot runs only if its key has no hold. Otherwise it is moved aside.
-//! 3. A message that was moved aside runs only once its slot has been read past it, and nothing of its key
-//!    is in memory. So no earlier message of the key can still be in the slot.
+//! 3. A message that was moved aside runs only once its tenant's lane of the slot has been read past it, and
+//!    nothing of its key is in memory. So no earlier message of the key can still be in the slot.
 //!
 //! Steps end while a call to the store is under way, so its answer can be stale. Whatever changed since the
 //! call began is remembered until the next one begins, and the answer is checked against that.
 
+mod cursors;
 mod fetching;
+mod planning;
 mod queue;
 mod slots;
 
@@ -22,7 +24,7 @@ use postroad_core::store::{Aside, Receipt};
 use postroad_core::{Address, Lane, MessageId, Timestamp};
 use tokio::time::Instant;
 
-use self::queue::Queue;
+use self::queue::{KEYED, Queue};
 use self::slots::HeldSlot;
 use crate::Delivery;
 use crate::wiring::{Route, Wiring};
@@ -82,11 +84,11 @@ pub(super) enum Fate {
 #[derive(Default)]
 pub(super) struct Inventory {
     queues: Vec<Queue>,
-    /// The queue of every lane that the node may read.
-    homes: HashMap<Lane, usize>,
+    /// For every base lane that the node may read, its queue and the way that its messages are held.
+    homes: HashMap<Lane, (usize, usize)>,
     routes: HashMap<Address, Arc<Route>>,
-    /// For each open lane and each held slot, the lowest `seq` that may be unread.
-    cursors: HashMap<Lane, i64>,
+    /// Base lanes whose tenants are not all known, each with whether it was so when the present call began.
+    unscanned: BTreeMap<Lane, bool>,
     slots: BTreeMap<Lane, HeldSlot>,
     /// Every message that is held, and those in `departed`.
     known: HashSet<(i64, MessageId)>,
@@ -112,13 +114,14 @@ impl Inventory {
         for (index, (name, routes)) in wiring.by_queue().into_iter().enumerate() {
             let concurrency = wiring.concurrency.get(name).copied().unwrap_or(Wiring::DEFAULT_CONCURRENCY);
             let queue = Queue::new(name, concurrency, &routes);
-            inventory.cursors.extend(queue.open.iter().flatten().map(|lane| (*lane, 0)));
-            inventory.homes.extend(
-                queue.open.iter().flatten().copied().chain(Lane::slots(name)).map(|lane| (lane, index)),
-            );
+            for (way, lanes) in queue.open.iter().enumerate() {
+                inventory.homes.extend(lanes.iter().map(|lane| (*lane, (index, way))));
+            }
+            inventory.homes.extend(Lane::slots(name).map(|slot| (slot, (index, KEYED))));
             inventory.routes.extend(routes.into_iter().map(|route| (route.address.clone(), route.clone())));
             inventory.queues.push(queue);
         }
+        inventory.rewind_open_lanes();
         inventory
     }
 
@@ -168,7 +171,7 @@ impl Inventory {
                     match (fate, follower.ticket.receipt) {
                         (Fate::KeyHeld, Receipt { lane, seq, id, keyed: Some(keyed) }) if !lane.is_key() => {
                             self.queues[index].count(&follower, -1);
-                            self.divert(Aside { key, lease: keyed.lease, seq, needs: None }, id);
+                            self.divert(Aside { key, home: lane, lease: keyed.lease, seq, needs: None }, id);
                             self.releases
                                 .extend(follower.ticket.begun.then_some((follower.ticket.receipt, true)));
                         }
@@ -189,7 +192,7 @@ impl Inventory {
     /// suspicion that has lasted long enough.
     pub fn shed(&mut self, now: Instant) {
         if self.inherited_until.take_if(|until| now >= *until).is_some() {
-            self.slots.values_mut().for_each(|slot| slot.suspicion = (0, 0));
+            self.slots.values_mut().for_each(|slot| slot.suspicion.clear());
             let waiting =
                 self.queues.iter_mut().flat_map(Queue::waiting).filter(|job| job.delivery.stored.alone == 0);
             waiting
@@ -247,21 +250,6 @@ impl Inventory {
     fn forget(&mut self, job: &Job) {
         self.queues[job.ticket.queue].count(job, -1);
         self.departed.push((job.ticket.receipt.seq, job.ticket.receipt.id));
-    }
-
-    /// Sets a cursor back, and distrusts what the present call says of its lane.
-    fn rewind(&mut self, lane: Lane, seq: i64) {
-        self.check_holds |= lane.is_key();
-        if self.lower(lane, seq).is_some() {
-            self.rewound.insert(lane);
-        }
-    }
-
-    /// Lowers the cursor of a lane, if this node reads it, and returns the lane's queue.
-    fn lower(&mut self, lane: Lane, seq: i64) -> Option<&mut Queue> {
-        let (cursor, queue) = (self.cursors.get_mut(&lane)?, &mut self.queues[*self.homes.get(&lane)?]);
-        (*cursor, queue.behind) = (seq.min(*cursor), true);
-        Some(queue)
     }
 
     fn divert(&mut self, aside: Aside, id: MessageId) {

@@ -1,13 +1,17 @@
 //! One queue's messages in memory: which runs next, and how many more are worth fetching.
+//!
+//! Tenants take turns, a step each. Priority and age decide among the messages of one tenant.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad_core::{Lane, Priority, Timestamp, limits};
+use postroad_core::{Bucket, Lane, Priority, Timestamp, limits};
 use tokio::time::Instant;
 
+use super::cursors::Unread;
 use super::{Job, Ticket};
 use crate::wiring::Route;
 
@@ -16,31 +20,38 @@ use crate::wiring::Route;
 const AHEAD: Duration = Duration::from_millis(100);
 /// The least that is read ahead in the slots for each worker, since a key's followers occupy none.
 const FOLLOWERS: usize = 32;
+/// How long a tenant stays warm after its last news, and how many do.
+const WARM: Duration = Duration::from_secs(5);
+const WARM_TENANTS: usize = 4;
 
 /// A number for each way of holding messages: claimed for plain handlers, claimed for batch handlers, and keyed.
 pub(super) type Shares = [usize; 3];
 pub(super) const KEYED: usize = 2;
 
-type Order = (Reverse<Priority>, i64, Lane);
+type Order = (Bucket, Reverse<Priority>, i64, Lane);
 
 pub(super) struct Queue {
     pub name: String,
     /// The lanes of its plain handlers, and those of its batch handlers.
     pub open: [Vec<Lane>; 2],
-    /// The others follow it in number.
-    pub first_slot: Lane,
+    pub slots: RangeInclusive<Lane>,
     pub paused: bool,
-    /// Until when its lanes are read along with the news, since more is likely to come.
-    pub warm_until: Option<Instant>,
-    /// Some lane of it may be unread. It spares idle queues a look at every cursor.
-    pub behind: bool,
+    /// The tenants whose lanes are all read along with the news, since more is likely to come, and until when.
+    pub warm: VecDeque<(Bucket, Instant)>,
+    pub unread: [Unread; 3],
     concurrency: usize,
     /// The most messages that one of its steps takes.
-    batch: usize,
+    pub batch: usize,
     running: usize,
     /// A moving average of the time that a worker spends on a message.
     cost: Option<Duration>,
     pub counts: Shares,
+    /// The same counts for each tenant that holds anything.
+    tenants: BTreeMap<Bucket, Shares>,
+    /// How many of the keyed messages came from their keys' own lanes.
+    pub resumed: usize,
+    /// The next step goes to this tenant, or to the first after it that has a message ready.
+    turn: Bucket,
     /// The messages that can start: those with no key, and the first of each key that is not running.
     ready: BTreeMap<Order, Job>,
     pub keys: BTreeMap<Lane, Key>,
@@ -56,7 +67,12 @@ pub(super) struct Key {
 
 fn order(job: &Job) -> Order {
     let receipt = job.ticket.receipt;
-    (Reverse(receipt.lane.priority()), receipt.seq, receipt.lane)
+    (receipt.home().bucket(), Reverse(receipt.lane.priority()), receipt.seq, receipt.lane)
+}
+
+/// A place in the order that is before all of a tenant's messages.
+fn front(tenant: Bucket) -> Order {
+    (tenant, Reverse(Priority::Highest), i64::MIN, Lane(i64::MIN))
 }
 
 fn key_of(job: &Job) -> Option<Lane> {
@@ -71,10 +87,10 @@ impl Queue {
                 let routes = routes.iter().filter(|route| route.batch == batch);
                 routes.flat_map(|route| Priority::ALL.map(|p| Lane::open(&route.address, p))).collect()
             }),
-            first_slot: Lane::slot(name, Lane(0)),
+            slots: Lane::slot(name, Lane(0))..=Lane::slot(name, Lane(i64::MAX)),
             paused: false,
-            warm_until: None,
-            behind: true,
+            warm: VecDeque::new(),
+            unread: Default::default(),
             concurrency,
             batch: routes
                 .iter()
@@ -85,6 +101,9 @@ impl Queue {
             running: 0,
             cost: None,
             counts: [0; 3],
+            tenants: BTreeMap::new(),
+            resumed: 0,
+            turn: 0,
             ready: BTreeMap::new(),
             keys: BTreeMap::new(),
         }
@@ -94,10 +113,41 @@ impl Queue {
         self.counts.iter().sum()
     }
 
+    pub fn held_by(&self, tenant: Bucket) -> Shares {
+        self.tenants.get(&tenant).copied().unwrap_or_default()
+    }
+
     pub fn count(&mut self, job: &Job, change: isize) {
-        let keyed = job.ticket.receipt.keyed.is_some();
-        let count = &mut self.counts[if keyed { KEYED } else { usize::from(job.ticket.route.batch) }];
-        *count = count.saturating_add_signed(change);
+        let (receipt, add) = (job.ticket.receipt, |count: &mut usize| *count = count.saturating_add_signed(change));
+        let way = if receipt.keyed.is_some() { KEYED } else { usize::from(job.ticket.route.batch) };
+        add(&mut self.counts[way]);
+        if receipt.lane.is_key() {
+            add(&mut self.resumed);
+        }
+        let held = self.tenants.entry(receipt.home().bucket()).or_default();
+        add(&mut held[way]);
+        if *held == [0; 3] {
+            self.tenants.remove(&receipt.home().bucket());
+        }
+    }
+
+    /// Whether more than one tenant has messages here, or had news a moment ago.
+    pub fn is_shared(&self) -> bool {
+        let warm = self.warm.iter().map(|(tenant, _)| *tenant);
+        let mut tenants = warm.chain(self.tenants.keys().copied()).chain(self.unread.iter().flat_map(Unread::tenants));
+        tenants.next().is_some_and(|first| tenants.any(|other| other != first))
+    }
+
+    pub fn warm_up(&mut self, tenant: Bucket, now: Instant) {
+        self.warm.retain(|(other, _)| *other != tenant);
+        self.warm.push_front((tenant, now + WARM));
+        self.warm.truncate(WARM_TENANTS);
+    }
+
+    /// Notes that the read that was last planned has been answered.
+    pub fn was_read(&mut self, now: Instant) {
+        self.warm.retain(|(_, until)| now < *until);
+        self.unread.iter_mut().for_each(|unread| unread.turn = unread.next_turn);
     }
 
     /// How many messages it should hold when its share of memory is `most`.
@@ -177,13 +227,20 @@ impl Queue {
         self.ready.values_mut().chain(self.keys.values_mut().flat_map(|key| &mut key.followers))
     }
 
+    fn next(&self) -> Option<(&Order, &Job)> {
+        self.ready.range(front(self.turn)..).next().or_else(|| self.ready.first_key_value())
+    }
+
     pub fn peek(&self) -> Option<&Ticket> {
-        self.ready.values().next().filter(|_| self.running < self.concurrency).map(|job| &*job.ticket)
+        (self.running < self.concurrency).then(|| self.next()).flatten().map(|(_, job)| &*job.ticket)
     }
 
     pub fn start(&mut self, now: Timestamp) -> Vec<Job> {
-        let Some((_, first)) = self.ready.pop_first() else { return Vec::new() };
-        self.running += 1;
+        let next = self.next().map(|(order, _)| *order);
+        let Some(((bucket, ..), first)) = next.and_then(|order| self.ready.remove_entry(&order)) else {
+            return Vec::new();
+        };
+        (self.running, self.turn) = (self.running + 1, bucket + 1);
         let most = |job: &Job| {
             let expired = job.delivery.stored.expires.is_some_and(|expires| expires <= now);
             if expired { 1 } else { job.ticket.batch.min(job.ticket.company()) }
@@ -207,7 +264,8 @@ impl Queue {
             joins
         };
         let mut jobs = vec![first];
-        jobs.extend(self.ready.extract_if(.., |_, job| joins(job)).take(limit - 1).map(|(_, job)| job));
+        let others = self.ready.extract_if(front(bucket)..front(bucket + 1), |_, job| joins(job));
+        jobs.extend(others.take(limit - 1).map(|(_, job)| job));
         for index in 0..jobs.len() {
             let Some(key) = key_of(&jobs[index]).and_then(|key| self.keys.get_mut(&key)) else { continue };
             while let Some(follower) = key.followers.pop_front_if(|job| joins(job)) {

@@ -1,10 +1,10 @@
 //! The slots that a node holds: taking them on, and handing them over.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use postroad_core::Lane;
-use postroad_core::store::{Cursor, Lease, Slot};
+use postroad_core::store::{Lease, Slot};
 use tokio::time::Instant;
 
 use super::Inventory;
@@ -17,9 +17,9 @@ const PUT_OFF: Duration = Duration::from_secs(10);
 pub(super) struct HeldSlot {
     pub lease: Lease,
     pub doubt: i64,
-    /// A keyed message has no claim to show that a dead node held it. So the suspicion of a slot's first
-    /// message falls on so many that follow it.
-    pub suspicion: (u32, usize),
+    /// A keyed message has no claim to show that a dead node held it. So the suspicion of the first message in
+    /// each tenant's lane falls on so many that follow it.
+    pub suspicion: BTreeMap<Lane, (u32, usize)>,
     pub state: State,
     /// How long the next handover waits. It grows while parked keys need the slot to move.
     patience: Duration,
@@ -47,11 +47,11 @@ impl Inventory {
         if !self.slots.values().all(|slot| leases.contains(&slot.lease)) {
             return false;
         }
-        let mut leaving = BTreeSet::new();
+        let (mut taken, mut leaving) = (BTreeSet::new(), BTreeSet::new());
         for (Slot { lease, doubt, needs, .. }, keep) in held {
             let slot = self.slots.entry(lease.slot).or_insert_with(|| {
-                self.cursors.insert(lease.slot, Cursor::START);
-                HeldSlot { lease, doubt, suspicion: (0, 0), state: State::Reading, patience: HANDOVER }
+                taken.insert(lease.slot);
+                HeldSlot { lease, doubt, suspicion: BTreeMap::new(), state: State::Reading, patience: HANDOVER }
             });
             match slot.state {
                 _ if keep => slot.state = State::Reading,
@@ -64,10 +64,11 @@ impl Inventory {
                 }
             }
         }
-        self.look_everywhere();
+        self.rescan(&taken);
+        self.check_holds = true;
         if !leaving.is_empty() {
             for queue in 0..self.queues.len() {
-                self.hand_back_waiting(queue, |job| leaving.contains(&job.ticket.receipt.home()));
+                self.hand_back_waiting(queue, |job| leaving.contains(&job.ticket.receipt.home().base()));
             }
         }
         true
@@ -83,25 +84,13 @@ impl Inventory {
         let left = self
             .slots
             .extract_if(.., |lane, slot| (self.draining || !slot.is_read()) && !busy.contains(lane));
-        let left: Vec<_> = left.map(|(lane, _)| lane).collect();
-        for lane in &left {
-            self.cursors.remove(lane);
-        }
-        let mut put_off = false;
+        let left: BTreeSet<_> = left.map(|(lane, _)| lane).collect();
+        self.drop_cursors(&left);
         for slot in self.slots.values_mut() {
             if matches!(slot.state, State::Leaving(since) if now - since >= slot.patience) {
-                (slot.state, put_off) = (State::PutOff(now), true);
+                (slot.state, self.check_holds) = (State::PutOff(now), true);
             }
         }
-        if put_off {
-            self.look_everywhere();
-        }
-        left
-    }
-
-    /// Which slots are read may have changed.
-    fn look_everywhere(&mut self) {
-        self.check_holds = true;
-        self.queues.iter_mut().for_each(|queue| queue.behind = true);
+        left.into_iter().collect()
     }
 }

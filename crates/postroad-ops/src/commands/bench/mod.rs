@@ -2,6 +2,7 @@
 
 mod agents;
 mod ballast;
+mod fairness;
 #[cfg(feature = "postgres")]
 mod floor;
 mod instances;
@@ -32,6 +33,8 @@ enum Scenario {
     Send,
     /// From the start of a send to the start of its handler, at 100 a second
     Latency,
+    /// One tenant's latency, when quiet and while another's backlog in the same queue is drained
+    Fairness,
     /// Sagas of three calls each, 1,000 at a time
     Saga,
     /// Workflows of three calls each, 1,000 at a time
@@ -73,6 +76,10 @@ struct Figures {
     p50_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     p99_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    quiet_p50_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    quiet_p99_ms: Option<f64>,
     /// How many expired instances were removed meanwhile.
     #[serde(skip_serializing_if = "Option::is_none")]
     removed: Option<u64>,
@@ -104,6 +111,9 @@ impl std::fmt::Display for Figures {
         if let Some((p50, p99)) = self.p50_ms.zip(self.p99_ms) {
             write!(f, ", p50 {p50} ms, p99 {p99} ms")?;
         }
+        if let Some((p50, p99)) = self.quiet_p50_ms.zip(self.quiet_p99_ms) {
+            write!(f, " for another tenant, against {p50} ms and {p99} ms when quiet")?;
+        }
         if let Some((plan, start)) = self.plan_ms.zip(self.start_ms) {
             write!(f, ", planned in {plan} ms, all running and spread after {start} ms")?;
         }
@@ -119,6 +129,13 @@ impl std::fmt::Display for Figures {
 
 fn per_second(messages: usize, took: Duration) -> u64 {
     (messages as f64 / took.as_secs_f64()) as u64
+}
+
+/// The median and the 99th percentile, in milliseconds.
+fn percentiles(mut latencies: Vec<Duration>) -> [Option<f64>; 2] {
+    latencies.sort_unstable();
+    let at = |percent: usize| latencies.get((latencies.len() * percent).div_ceil(100).checked_sub(1)?);
+    [50, 99].map(|percent| at(percent).map(|latency| latency.as_micros() as f64 / 1000.0))
 }
 
 fn peak_memory_mib() -> Option<u64> {
@@ -143,10 +160,10 @@ impl Bench {
     async fn measure(&self, store: &StoreOptions, progress: &indicatif::ProgressBar) -> Result<Figures> {
         let kind = store.kind()?;
         if self.floor
-            && (kind != StoreKind::Postgres || matches!(self.scenario, Scenario::Latency | Scenario::Agents))
+            && (kind != StoreKind::Postgres || matches!(self.scenario, Scenario::Latency | Scenario::Fairness | Scenario::Agents))
         {
             return Err(
-                "--floor needs a PostgreSQL store, and a scenario other than latency or agents".into()
+                "--floor needs a PostgreSQL store, and a scenario other than latency, fairness or agents".into()
             );
         }
         if !(self.ballast.is_empty() || self.scenario.has_instances()) {
@@ -157,6 +174,8 @@ impl Bench {
             (Scenario::Timers, _) => 100_000,
             (Scenario::Agents, _) => 10_000,
             (Scenario::Latency, _) => 500,
+            (Scenario::Fairness, StoreKind::Memory) => 200_000,
+            (Scenario::Fairness, _) => 1_000_000,
             (Scenario::Drain | Scenario::Keyed, StoreKind::Postgres) => 500_000,
             (Scenario::Drain | Scenario::Keyed, _) => 200_000,
             (Scenario::Transactional | Scenario::Send, StoreKind::Sqlite) => 8_000,

@@ -12,18 +12,18 @@ use postroad_stores::Scratch;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
-use super::{Ballast, Figures, Result, Scenario, agents, instances, per_second};
+use super::{Ballast, Figures, Result, Scenario, agents, fairness, instances, per_second, percentiles};
 
 pub(super) const DAY: Duration = Duration::from_secs(86_400);
-const KEYS: usize = 10_000;
+pub(super) const KEYS: usize = 10_000;
 pub(super) const SENDERS: usize = 8;
 /// A run fails when nothing has been handled for this long.
 pub(super) const STUCK: Duration = Duration::from_secs(60);
 
 /// About 120 bytes of JSON.
 #[derive(Serialize, Deserialize)]
-struct Work {
-    n: usize,
+pub(super) struct Work {
+    pub n: usize,
     pad: String,
 }
 
@@ -33,7 +33,7 @@ impl Message for Work {
     type Codec = Json;
 }
 
-fn work(n: usize) -> Outgoing {
+pub(super) fn work(n: usize) -> Outgoing {
     Outgoing::new(&Work { n, pad: "x".repeat(100) })
 }
 
@@ -120,6 +120,7 @@ pub(super) async fn run(
     progress.set_length(messages as u64);
     let figures = match scenario {
         Scenario::Send => send(&bus, messages, progress).await,
+        Scenario::Fairness => fairness::run(scratch, &bus, messages, progress).await,
         Scenario::Agents => agents::run(scratch, &bus, messages, progress).await,
         Scenario::Saga | Scenario::Workflow => {
             instances::run(scenario, scratch, &bus, (messages, ballast), progress).await
@@ -214,10 +215,8 @@ async fn handle(
     if scenario != Scenario::Latency {
         return Ok(Figures { per_second: Some(per_second(messages, took)), ..Figures::default() });
     }
-    let mut latencies: Vec<_> = lock(&tally.starts).iter().map(|(n, start)| *start - sends[*n]).collect();
-    latencies.sort_unstable();
-    let percentile = |p: usize| Some(latencies[(messages * p).div_ceil(100) - 1].as_micros() as f64 / 1000.0);
-    Ok(Figures { p50_ms: percentile(50), p99_ms: percentile(99), ..Figures::default() })
+    let [p50_ms, p99_ms] = percentiles(lock(&tally.starts).iter().map(|(n, start)| *start - sends[*n]).collect());
+    Ok(Figures { p50_ms, p99_ms, ..Figures::default() })
 }
 
 pub(super) async fn start(app: App, scratch: &Scratch, bus: &Bus) -> Result<Node> {
@@ -242,7 +241,7 @@ async fn trickle(node: &Node, messages: usize, progress: &ProgressBar) -> Result
     Ok(sends)
 }
 
-async fn all_committed(node: &Node, messages: usize, progress: &ProgressBar) -> Result<()> {
+pub(super) async fn all_committed(node: &Node, messages: usize, progress: &ProgressBar) -> Result<()> {
     let mut last = (0, Instant::now());
     while last.0 < messages as u64 {
         tokio::time::sleep(Duration::from_millis(5)).await;
