@@ -186,7 +186,8 @@ impl Tables {
         drop(rows);
         if let Some(row) = self.messages.get_mut(&(message.lane, message.seq)) {
             row.message.expires = Some(message.sent_at);
-            row.message.ran |= self.leases.get(&call.lane.base()).is_some_and(|slot| message.seq <= slot.doubt);
+            row.message.ran |=
+                self.leases.get(&call.lane.base()).is_some_and(|slot| message.seq <= slot.doubt);
         }
         if free {
             self.remove(Shelf::Queued, message, "withdrawn");

@@ -106,7 +106,9 @@ impl Tables {
 
     /// The lanes that hold messages, of a base lane and its tenants.
     pub fn occupied(&self, base: Lane) -> impl Iterator<Item = Lane> {
-        let first = move |from| Some(self.messages.range((from, 0)..).next()?.0.0).filter(|lane| *lane <= base.last());
+        let first = move |from| {
+            Some(self.messages.range((from, 0)..).next()?.0.0).filter(|lane| *lane <= base.last())
+        };
         std::iter::successors(first(base), move |lane| first(Lane(lane.0.checked_add(1)?)))
     }
 

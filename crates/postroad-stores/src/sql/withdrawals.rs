@@ -24,7 +24,8 @@ pub(super) async fn withdraw(session: &mut (dyn Session + '_), calls: &[Withdraw
                where lane = any($1) and id = any($2)
                returning id, lane, key_lane is null and owner is null";
     let slots: Vec<Lane> = calls.iter().map(|call| call.lane.base()).collect();
-    let queued: Vec<(MessageId, Lane, bool)> = session.query(sql, params![&lanes[..], &ids[..], &slots[..]]).await?;
+    let queued: Vec<(MessageId, Lane, bool)> =
+        session.query(sql, params![&lanes[..], &ids[..], &slots[..]]).await?;
     let free = queued.iter().filter(|(_, lane, unclaimed)| *unclaimed || resting.contains(lane));
     let (free, free_lanes): (Vec<MessageId>, Vec<Lane>) = free.map(|(id, lane, _)| (*id, *lane)).unzip();
     if !free.is_empty() {

@@ -27,7 +27,8 @@ pub(super) async fn read(sqlite: &Sqlite, read: &Read) -> Result<Page> {
         page.news = news.into_iter().map(|(lane, from)| Cursor { lane, from }).collect();
     }
     let lowered = |cursor: &Cursor| {
-        let news = page.news.binary_search_by_key(&cursor.lane, |news| news.lane).ok().map(|at| page.news[at]);
+        let news =
+            page.news.binary_search_by_key(&cursor.lane, |news| news.lane).ok().map(|at| page.news[at]);
         Some(news.map_or(cursor.from, |news| news.from.min(cursor.from))).filter(|from| *from != Cursor::END)
     };
 

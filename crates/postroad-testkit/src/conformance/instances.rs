@@ -285,12 +285,13 @@ pub async fn a_withdrawn_call_is_removed_unless_a_node_may_be_running_it(rig: Ri
 
 pub async fn a_withdrawn_call_that_a_dead_node_held_may_have_run(rig: Rig) {
     rig.member(A).await;
-    let calls = ["first", "second", "after"].map(|body| call(keyed("k", body)));
+    let calls = ["first", "second", "after"].map(|body| call(of_tenant("t", keyed("k", body))));
     rig.post(calls[..2].to_vec()).await;
     rig.pulse(A).leave().await.unwrap();
     let mut node = rig.member(B).await;
     rig.post([calls[2].clone()]).await;
-    let read = node.follow(9).await;
+    let (lane, _) = Lane::of(&calls[0].envelope, "q", None, "m");
+    let read = node.read(&[lane], &[], 9).await.unwrap().messages;
     rig.move_aside(&Vec::from_iter(read.iter().map(|call| node.aside(call, Some(open("m")))))).await.unwrap();
     assert_eq!(withdraw(&rig, &calls).await, [Some(true), Some(true), Some(false)]);
 }

@@ -12,6 +12,7 @@ pub mod instances;
 pub mod reading;
 mod rig;
 pub mod sending;
+pub mod tenants;
 pub mod timers;
 
 pub use rig::*;
@@ -88,6 +89,12 @@ macro_rules! conformance {
                 purging_what_blocks_a_key_lets_it_go_on
                 a_parked_key_waits_for_a_node_with_its_handler
                 holds_cannot_be_changed_under_an_old_lease
+            }
+            tenants {
+                a_scan_finds_the_tenants_of_its_base_lanes_and_no_others
+                the_outlook_and_the_backlog_of_a_base_lane_cover_its_tenants
+                a_dead_nodes_slot_counts_a_crash_against_each_tenants_first_message
+                a_tenants_key_is_moved_aside_and_resumed_under_its_slots_lease
             }
             timers {
                 timers_fire_oldest_first_and_only_when_due

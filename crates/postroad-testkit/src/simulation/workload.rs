@@ -179,5 +179,8 @@ fn invent(world: &World, sender: u64, number: u64, hot: bool) -> (Work, Outgoing
         (true, None) => outgoing.delay(soon),
         (false, _) => outgoing,
     };
+    // Two thirds have a tenant. The ledger knows a key by its name alone, so each name keeps to one tenant.
+    let tenant = work.key.as_ref().map_or(number, |key| key.bytes().map(u64::from).sum()) % 3;
+    let outgoing = if tenant == 0 { outgoing } else { outgoing.tenant(format!("tenant-{tenant}")) };
     (work, outgoing.id(number.to_string()))
 }

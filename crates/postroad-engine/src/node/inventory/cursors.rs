@@ -35,7 +35,8 @@ impl Unread {
 
     /// Each tenant once, from the one whose turn it is.
     pub fn tenants(&self) -> impl Iterator<Item = Bucket> {
-        let first = |from: Bucket| self.cursors.range((from, Lane(0))..).next().map(|((tenant, _), _)| *tenant);
+        let first =
+            |from: Bucket| self.cursors.range((from, Lane(0))..).next().map(|((tenant, _), _)| *tenant);
         let onward = move |from| successors(first(from), move |tenant| first(tenant + 1));
         onward(self.turn).chain(onward(0).take_while(|tenant| *tenant < self.turn))
     }
@@ -44,7 +45,8 @@ impl Unread {
 impl Inventory {
     pub(super) fn cursor(&self, lane: Lane) -> Cursor {
         let home = self.homes.get(&lane.base());
-        let known = home.and_then(|&(queue, way)| self.queues[queue].unread[way].cursors.get(&(lane.bucket(), lane)));
+        let known =
+            home.and_then(|&(queue, way)| self.queues[queue].unread[way].cursors.get(&(lane.bucket(), lane)));
         let otherwise = if self.unscanned.contains_key(&lane.base()) { Cursor::START } else { Cursor::END };
         Cursor { lane, from: known.copied().unwrap_or(otherwise) }
     }

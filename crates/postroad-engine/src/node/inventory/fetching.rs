@@ -150,7 +150,8 @@ impl Inventory {
                 continue;
             };
             let home = slot.for_tenant(first.tenant.as_deref());
-            let (keyed, read_to) = (Keyed { key: first.lane, home, lease: held.lease }, self.cursor(home).from);
+            let (keyed, read_to) =
+                (Keyed { key: first.lane, home, lease: held.lease }, self.cursor(home).from);
             let busy = self.diverted.contains(&keyed.key) || self.queues[queue].keys.contains_key(&keyed.key);
             if busy
                 || self.draining
@@ -160,7 +161,10 @@ impl Inventory {
             }
             if first.seq < read_to && !self.routes.contains_key(&first.address) {
                 let needs = Some(handler_lane(&first.address));
-                self.divert(Aside { key: keyed.key, home, lease: keyed.lease, seq: first.seq, needs }, first.id);
+                self.divert(
+                    Aside { key: keyed.key, home, lease: keyed.lease, seq: first.seq, needs },
+                    first.id,
+                );
             }
             for message in messages {
                 if message.seq >= read_to || !self.routes.contains_key(&message.address) {

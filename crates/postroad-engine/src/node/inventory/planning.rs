@@ -59,7 +59,8 @@ impl Inventory {
 
     pub fn has_room(&self) -> bool {
         let share = self.share();
-        let has_room = |queue| (0..=KEYED).map(|way| self.room(queue, way, share, true)).any(|r| r.free + r.spare > 0);
+        let has_room =
+            |queue| (0..=KEYED).map(|way| self.room(queue, way, share, true)).any(|r| r.free + r.spare > 0);
         self.queues.iter().any(|queue| queue.paused || has_room(queue))
     }
 
@@ -78,8 +79,11 @@ impl Inventory {
                 unread.next_turn = last.map_or(unread.turn, |last| last + 1);
             }
         }
-        let mut cursors =
-            read.follow.iter().map(|(cursor, _)| cursor).chain(read.claim.iter().flat_map(|claim| &claim.lanes));
+        let mut cursors = read
+            .follow
+            .iter()
+            .map(|(cursor, _)| cursor)
+            .chain(read.claim.iter().flat_map(|claim| &claim.lanes));
         let unread = cursors.any(|cursor| cursor.from != Cursor::END) || !read.scan.is_empty();
         (read, unread)
     }
@@ -128,7 +132,9 @@ impl Inventory {
     fn lanes(&self, queue: &Queue, way: usize, tenant: Bucket) -> Vec<Cursor> {
         let cursor = |base: Lane| self.cursor(base.in_bucket(tenant));
         match queue.open.get(way) {
-            _ if queue.warm.iter().all(|(warm, _)| *warm != tenant) => self.unread(queue, way, tenant).collect(),
+            _ if queue.warm.iter().all(|(warm, _)| *warm != tenant) => {
+                self.unread(queue, way, tenant).collect()
+            }
             Some(open) => open.iter().copied().map(cursor).collect(),
             None => self.read_slots(queue).map(|lease| cursor(lease.slot)).collect(),
         }

@@ -118,7 +118,8 @@ impl Queue {
     }
 
     pub fn count(&mut self, job: &Job, change: isize) {
-        let (receipt, add) = (job.ticket.receipt, |count: &mut usize| *count = count.saturating_add_signed(change));
+        let (receipt, add) =
+            (job.ticket.receipt, |count: &mut usize| *count = count.saturating_add_signed(change));
         let way = if receipt.keyed.is_some() { KEYED } else { usize::from(job.ticket.route.batch) };
         add(&mut self.counts[way]);
         if receipt.lane.is_key() {
@@ -134,7 +135,8 @@ impl Queue {
     /// Whether more than one tenant has messages here, or had news a moment ago.
     pub fn is_shared(&self) -> bool {
         let warm = self.warm.iter().map(|(tenant, _)| *tenant);
-        let mut tenants = warm.chain(self.tenants.keys().copied()).chain(self.unread.iter().flat_map(Unread::tenants));
+        let mut tenants =
+            warm.chain(self.tenants.keys().copied()).chain(self.unread.iter().flat_map(Unread::tenants));
         tenants.next().is_some_and(|first| tenants.any(|other| other != first))
     }
 

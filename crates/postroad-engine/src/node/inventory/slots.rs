@@ -51,7 +51,13 @@ impl Inventory {
         for (Slot { lease, doubt, needs, .. }, keep) in held {
             let slot = self.slots.entry(lease.slot).or_insert_with(|| {
                 taken.insert(lease.slot);
-                HeldSlot { lease, doubt, suspicion: BTreeMap::new(), state: State::Reading, patience: HANDOVER }
+                HeldSlot {
+                    lease,
+                    doubt,
+                    suspicion: BTreeMap::new(),
+                    state: State::Reading,
+                    patience: HANDOVER,
+                }
             });
             match slot.state {
                 _ if keep => slot.state = State::Reading,

@@ -62,7 +62,12 @@ impl Tally {
     }
 }
 
-pub(super) async fn run(scratch: &Scratch, bus: &Bus, messages: usize, progress: &ProgressBar) -> Result<Figures> {
+pub(super) async fn run(
+    scratch: &Scratch,
+    bus: &Bus,
+    messages: usize,
+    progress: &ProgressBar,
+) -> Result<Figures> {
     let flood = (0..messages).map(|_| AtomicBool::new(false)).collect();
     let tally = Arc::new(Tally { flood, ..Tally::default() });
     let app = || App::new("bench").handle_with(tally.clone(), Tally::handle);

@@ -160,10 +160,12 @@ impl Bench {
     async fn measure(&self, store: &StoreOptions, progress: &indicatif::ProgressBar) -> Result<Figures> {
         let kind = store.kind()?;
         if self.floor
-            && (kind != StoreKind::Postgres || matches!(self.scenario, Scenario::Latency | Scenario::Fairness | Scenario::Agents))
+            && (kind != StoreKind::Postgres
+                || matches!(self.scenario, Scenario::Latency | Scenario::Fairness | Scenario::Agents))
         {
             return Err(
-                "--floor needs a PostgreSQL store, and a scenario other than latency, fairness or agents".into()
+                "--floor needs a PostgreSQL store, and a scenario other than latency, fairness or agents"
+                    .into(),
             );
         }
         if !(self.ballast.is_empty() || self.scenario.has_instances()) {

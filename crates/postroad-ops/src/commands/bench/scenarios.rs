@@ -215,7 +215,8 @@ async fn handle(
     if scenario != Scenario::Latency {
         return Ok(Figures { per_second: Some(per_second(messages, took)), ..Figures::default() });
     }
-    let [p50_ms, p99_ms] = percentiles(lock(&tally.starts).iter().map(|(n, start)| *start - sends[*n]).collect());
+    let [p50_ms, p99_ms] =
+        percentiles(lock(&tally.starts).iter().map(|(n, start)| *start - sends[*n]).collect());
     Ok(Figures { p50_ms, p99_ms, ..Figures::default() })
 }
 

@@ -22,6 +22,10 @@ async fn every_benchmark_gives_its_figures_and_leaves_nothing_behind(store: Test
     assert!(agents["plan_ms"].is_f64() && agents["writes_per_heartbeat"].is_f64() != floor.is_empty());
     let latency = postroad(&store, "bench latency --messages 20 --json").await.object();
     assert!(latency["p50_ms"].as_f64().unwrap() <= latency["p99_ms"].as_f64().unwrap());
+    let fairness = postroad(&store, "bench fairness --messages 20 --json").await.object();
+    assert!(
+        fairness["quiet_p99_ms"].is_f64() && fairness["p99_ms"].is_f64() && fairness["per_second"].is_u64()
+    );
 
     assert_eq!(store.folder.path().read_dir().unwrap().count(), 0);
     if store.kind == Kind::Postgres {

@@ -40,7 +40,7 @@ async fn sql_and_rust_give_the_same_rows_and_see_each_others_ids() {
     let plain = || Outgoing::json("é", "1").id("№1");
     let full = plain().key("ключ").tenant("t").header("h", "v");
     let options = r#", key => 'ключ', tenant => 't', headers => '{"h": "v"}'"#;
-    for (message, options) in [(plain(), ""), (full, options)] {
+    for (message, options) in [(plain(), ""), (plain().tenant("é"), ", tenant => 'é'"), (full, options)] {
         for (function, queue) in [("send", "'q', "), ("publish", "")] {
             let sql = format!("select postroad.{function}({queue}'é', '1', id => '№1'{options})");
             let rust = async || match function {

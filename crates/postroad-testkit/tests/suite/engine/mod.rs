@@ -2,6 +2,7 @@
 
 mod deploys;
 mod failures;
+mod fairness;
 mod handlers;
 mod harness;
 mod keys;

@@ -285,9 +285,10 @@ async fn sqlite_refuses_a_second_node(store: TestStore) {
 
 async fn a_message_that_aborts_the_process_is_the_only_dead_letter(store: TestStore) {
     let bus = sender(&store).await;
-    for (round, keyed) in [(1, false), (2, true)] {
+    for (round, keyed, tenants) in [(1, false, false), (2, true, false), (3, true, true)] {
         let message = |n: i32| {
             let message = Outgoing::json("fragile", format!(r#"{{"fatal": {}}}"#, n == 150)).queue("fragile");
+            let message = if tenants { message.tenant((n % 3).to_string()) } else { message };
             if keyed { message.key(n.to_string()) } else { message }
         };
         let fatal = bus.send_all((0..300).map(message)).await.unwrap()[150].id;
