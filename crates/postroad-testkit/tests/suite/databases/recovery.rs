@@ -148,7 +148,8 @@ async fn a_jump_of_the_stores_clock_evicts_nobody_and_frees_nothing() {
     let (before, store) = (leases().await, nodes[0].bus().store());
     for (round, hours) in (0..).zip([2, -2, 0]) {
         nodes[0].bus().send_all(jobs(round * 12..(round + 1) * 12)).await.unwrap();
-        store.shift_clock(hours * HOUR.as_micros() as i64).await.unwrap();
+        // A shift of exactly nothing drops the clock's table, under statements that may be reading it.
+        store.shift_clock(hours * HOUR.as_micros() as i64 + 1).await.unwrap();
         store.sweep(100).await.unwrap();
         db.until_beats(3).await;
         db.assert_done((round + 1) * 12).await;

@@ -165,6 +165,8 @@ async fn a_change_at_an_occurrence_neither_loses_nor_doubles_it(store: TestStore
     // The change is ahead of a timer that is due.
     bus.send(Schedule::every("report", HOUR, tick("new"))).await.unwrap();
     shift_clock(&bus, HOUR * 2 + MINUTE).await;
+    // Now, so that both are in the node's first read, and their steps do not race.
+    assert_eq!(bus.store().fire(9).await.unwrap().count, 1);
     harness.run_until_idle().await.unwrap();
     assert_eq!(ticks.since("new", began), [2]);
 
