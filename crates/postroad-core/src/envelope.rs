@@ -82,6 +82,9 @@ pub struct Meta {
     /// The time that a schedule sent it for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub occurrence: Option<Timestamp>,
+    /// The stored text that stands for all of this, in a message that is passed on to another store.
+    #[serde(skip)]
+    pub verbatim: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,7 +108,8 @@ impl Meta {
     pub const JSON: &str = "application/json";
 
     pub fn encode(&self) -> Option<String> {
-        (*self != Self::default()).then(|| serde_json::to_string(self).unwrap_or_default())
+        let written = || (*self != Self::default()).then(|| serde_json::to_string(self).unwrap_or_default());
+        self.verbatim.clone().or_else(written)
     }
 
     pub fn decode(stored: Option<&str>) -> Result<Self, serde_json::Error> {
@@ -129,15 +133,23 @@ pub struct Envelope {
     pub body: Vec<u8>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// It is a stored format, in a message that is being relayed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Destination {
     Queue(String),
     /// Every subscription to the message's name, or to one of these former names.
-    Subscribers(&'static [&'static str]),
+    Subscribers(Vec<String>),
+    /// One subscription's copy, which was made in another store.
+    Copy {
+        queue: String,
+        subscription: String,
+    },
 }
 
 /// A time to come, by the store's clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Due {
     After(Duration),
     At(Timestamp),

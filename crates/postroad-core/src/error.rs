@@ -45,7 +45,15 @@ impl Error {
     /// A write that failed this way may have been committed. Give a message an id to make sending it again
     /// safe.
     pub fn is_transient(&self) -> bool {
-        [faults::STORE_UNAVAILABLE, faults::STORE_FULL, faults::CONFLICT].iter().any(|fault| self.is(fault))
+        self.is_outage() || self.is(faults::CONFLICT) || self.is(faults::QUEUE_FULL)
+    }
+
+    /// Whether the store as a whole takes no writes.
+    #[doc(hidden)]
+    pub fn is_outage(&self) -> bool {
+        [faults::STORE_UNAVAILABLE, faults::STORE_FULL, faults::STORE_BRAKED]
+            .iter()
+            .any(|fault| self.is(fault))
     }
 }
 

@@ -347,4 +347,41 @@ faults! {
             "A call was replayed after its instance had been told that it failed. It was not run, since its undo may have been."
             "Purge it. If it is an undo, resume its instance instead."
     }
+    "tenants" {
+        18001 UNKNOWN_TENANT "unknown-tenant" "unknown_tenant" Error Refuse
+            "A message is for a tenant that is not listed, or has been removed. A send is refused; a message that is stored already is dead-lettered."
+            "Correct the tenant, or run `postroad tenants add NAME` and replay its dead letters."
+        18002 TENANT_DISABLED "tenant-disabled" "tenant_disabled" Warning Wait
+            "A message is for a disabled tenant. A send from outside a step is refused; stored messages wait, and spend no attempts."
+            "Run `postroad tenants enable NAME` when its work should go on."
+        18003 WRONG_STORE "wrong-store" "wrong_store" Error Refuse
+            "A tenant cannot have the store that was asked for, or a store's location leads to another store. Nothing was read from it or written to it."
+            "Correct the location or the variable that the error names. `postroad tenants list` shows each tenant's."
+        18004 STORE_BRAKED "store-braked" "store_braked" Warning Wait
+            "A tenant's or an ancillary store has failed, and is tried only once a cycle until it is back. Sends to it are handed back, its messages wait, and other stores go on."
+            "Mend the cause that the error gives. The first success releases the brake."
+    }
+    "overload" {
+        19001 STORE_OUTAGE "store-outage" "store_outage" Error Wait
+            "A store has been failing for fifteen heartbeats, 30 s by default. Its work waits, and spends no attempts."
+            "Check that database for space, connections, a failover or a shutdown."
+        19002 CONNECTIONS_SCARCE "connections-scarce" "connections_scarce" Warning Wait
+            "The nodes are too many for their part of a server's connections. Each keeps the five that it needs, so together they have more than that part."
+            "Run fewer nodes, allow the server more connections, raise `server_connections`, or use a pooler."
+        19003 RETRIES_SLOWED "retries-slowed" "retries_slowed" Warning Wait
+            "A node has spent its retry budget. Further retries wait longer than their back-off; none is dropped."
+            "Find what fails so often: the faults that come before this one say."
+        19004 QUEUE_FULL "queue-full" "queue_full" Warning Refuse
+            "A queue has as many messages of the sender's tenant as its depth limit allows. Nothing was sent."
+            "Send again later. See why the queue is not drained, or change the limit with `postroad queues limit`."
+        19005 CIRCUIT_OPEN "circuit-open" "circuit_open" Error Wait
+            "Most steps of a queue have failed. The node runs only one now and then, at no cost in attempts, until one succeeds."
+            "Mend what the handler depends on: the errors of its steps say what. The queue goes on by itself."
+        19006 STORE_SLOW "store-slow" "store_slow" Warning Wait
+            "A store's commits take far longer than they did. The node opens fewer transactions in it, and does less in the background."
+            "Look at the database's disk and load. More nodes will not help."
+        19007 REBUILD_FAILED "rebuild-failed" "rebuild_failed" Warning Retry
+            "A swollen index could not be rebuilt. Work goes on, and the rebuild is tried again later."
+            "Let the nodes' role own Postroad's tables, or run `REINDEX INDEX CONCURRENTLY` on that index yourself."
+    }
 }

@@ -1,4 +1,4 @@
-//! Ids of messages, instances and nodes.
+//! Ids of messages, instances, stores and nodes.
 
 use std::fmt;
 use std::str::FromStr;
@@ -61,6 +61,18 @@ impl FromStr for MessageId {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct InstanceId(#[doc(hidden)] pub MessageId);
 
+#[doc(hidden)]
+impl InstanceId {
+    /// The last 32 bits of a random id give way to those of the store.
+    pub fn new(random: MessageId, store: StoreId) -> Self {
+        Self(MessageId(Uuid::from_u128(random.0.as_u128() >> 32 << 32 | u128::from(store.0))))
+    }
+
+    pub fn store(self) -> StoreId {
+        StoreId(self.0.0.as_u128() as u32)
+    }
+}
+
 impl fmt::Display for InstanceId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.0, f)
@@ -80,6 +92,18 @@ impl FromStr for InstanceId {
         text.parse()
             .map(Self)
             .map_err(|_| faults::NOT_FOUND.error(format!("{text:?} is not an instance id: expected a UUID")))
+    }
+}
+
+/// A hash of a store's name, and 0 for the main store. It is a stored format: each instance's id holds one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StoreId(pub u32);
+
+impl StoreId {
+    pub const MAIN: Self = Self(0);
+
+    pub fn of(name: &str) -> Self {
+        if name == crate::store::MAIN { Self::MAIN } else { Self((crate::hash(&[name]) as u32).max(1)) }
     }
 }
 

@@ -3,6 +3,7 @@
 //! This crate does no I/O. It is internal and has no stable API: depend on `postroad`.
 
 mod answers;
+mod brake;
 mod entropy;
 mod envelope;
 mod error;
@@ -17,14 +18,15 @@ pub mod store;
 mod time;
 
 pub use answers::{Asker, Notice, Unanswered};
+pub use brake::{Brake, Crowded};
 pub use entropy::Entropy;
 pub use envelope::{Address, CallTerms, Destination, Due, Envelope, Letter, Meta, Origin, Priority};
 pub use error::{BoxError, Error, Result};
 pub use faults::Fault;
-pub use ids::{InstanceId, MessageId, NodeId};
+pub use ids::{InstanceId, MessageId, NodeId, StoreId};
 pub use lanes::{Bucket, Lane, SLOTS, hash};
 pub use lookups::{Correlation, CorrelationId, Lookup, Sought};
-pub use monitor::{Counter, Gauge, Metrics, Monitor};
+pub use monitor::{Counter, Gauge, Metrics, Monitor, QueueDepth};
 pub use time::{Timestamp, after};
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

@@ -90,6 +90,10 @@ impl Lookup {
         }
     }
 
+    pub fn instance(&self) -> Option<InstanceId> {
+        if let By::Instance(id) = self.0 { Some(id) } else { None }
+    }
+
     pub fn sought(&self, definition: &str, tenant: Option<&str>) -> Result<Sought> {
         let (scope, name, value) = match &self.0 {
             By::Instance(id) => return Ok(Sought::Instance(*id)),

@@ -1,32 +1,47 @@
 //! What the bus, the node and the steps of one process share.
 
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use postroad_core::store::{Effects, Outcome, Sent, SharedStore, Wake};
-use postroad_core::{Counter, Entropy, Letter, Monitor, faults};
+use postroad_core::{Counter, Destination, Entropy, Error, Letter, Monitor, Result, faults};
+use postroad_stores::StoreOptions;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use crate::Mode;
 use crate::agents::Agency;
+use crate::governor::Governor;
 use crate::node::Running;
-use crate::replies::Waiters;
+use crate::tenants::{Directory, Site, destined_for, relay};
 use crate::testing::Probe;
 use crate::wiring::Wiring;
 
+/// In heartbeats: how long a store may fail before that is an outage.
+const OUTAGE: u32 = 15;
+
+/// All that a process shares, as seen from one of its stores.
 pub(crate) struct Context {
     pub store: SharedStore,
+    pub site: Arc<Site>,
+    /// The context that this one was made from.
+    pub main: Option<Arc<Context>>,
+    /// The tenant of a bus that is one tenant's.
+    pub tenant: Option<String>,
+    pub directory: Arc<Directory>,
+    pub governor: Arc<Governor>,
     pub monitor: Monitor,
     pub entropy: Entropy,
     pub id_window: Duration,
-    pub wiring: Wiring,
+    pub wiring: Arc<Wiring>,
     pub signals: Arc<Signals>,
-    pub waiters: Waiters,
-    pub running: Running,
+    pub running: Arc<Running>,
     /// The queues that the last read found paused.
     pub paused: Mutex<Vec<String>>,
-    pub agency: Agency,
+    pub agency: Arc<Agency>,
+    /// This node owns this guest, and no other is visiting it.
+    pub alone: AtomicBool,
     /// The user has asked for shutdown.
     pub closing: CancellationToken,
     /// That, or an operator has asked the node to drain.
@@ -43,6 +58,9 @@ pub(crate) struct Signals {
     pub dispatcher: Notify,
     pub scheduler: Notify,
     pub coordinator: Notify,
+    pub keeper: Notify,
+    /// From the dispatcher: no late message is running, and none waits for a worker.
+    pub caught_up: Notify,
 }
 
 impl Signals {
@@ -53,7 +71,10 @@ impl Signals {
         if wake.has(Wake::NODES) || wake.has(Wake::AGENTS) {
             self.coordinator.notify_one();
         }
-        if wake.0 & !self.pending.fetch_or(wake.0, SeqCst) != 0 {
+        if wake.has(Wake::TIDINGS) {
+            self.keeper.notify_one();
+        }
+        if wake.0 & !Wake::TIDINGS.0 & !self.pending.fetch_or(wake.0, SeqCst) != 0 {
             self.dispatcher.notify_one();
         }
     }
@@ -64,22 +85,36 @@ impl Signals {
 }
 
 impl Context {
-    pub fn new(store: SharedStore, monitor: Monitor, wiring: Wiring) -> Self {
-        let signals = Arc::new(Signals::default());
-        let woken = signals.clone();
+    /// That of the main store.
+    pub fn new(
+        store: SharedStore,
+        options: &StoreOptions,
+        monitor: Monitor,
+        wiring: Wiring,
+        entropy: Entropy,
+    ) -> Self {
+        let directory = Directory::new(&store, options, &monitor, &wiring);
+        let (site, closing) = (directory.main.clone(), CancellationToken::new());
+        let woken = site.signals.clone();
         store.on_commit(Arc::new(move |wake| woken.wake(wake)));
-        let closing = CancellationToken::new();
+        let governor =
+            Governor::new(options.is_governed() && !wiring.flat, options.connections(), &wiring, &entropy);
         Self {
             store,
+            signals: site.signals.clone(),
+            site,
+            main: None,
+            tenant: None,
+            directory,
+            governor: Arc::new(governor),
             monitor,
-            entropy: Entropy::default(),
-            id_window: postroad_stores::StoreOptions::new("").id_window(),
-            wiring,
-            signals,
-            waiters: Waiters::default(),
-            running: Running::default(),
+            entropy,
+            id_window: options.id_window(),
+            wiring: Arc::new(wiring),
+            running: Arc::default(),
             paused: Mutex::default(),
-            agency: Agency::default(),
+            agency: Arc::default(),
+            alone: AtomicBool::new(false),
             stopping: closing.child_token(),
             closing,
             out_of_time: CancellationToken::new(),
@@ -87,16 +122,137 @@ impl Context {
         }
     }
 
+    pub fn main(self: &Arc<Self>) -> &Arc<Self> {
+        self.main.as_ref().unwrap_or(self)
+    }
+
+    /// That of another store, which is opened if need be.
+    pub async fn at(self: &Arc<Self>, site: &Arc<Site>) -> Result<Arc<Self>> {
+        match [self, self.main()].into_iter().find(|context| Arc::ptr_eq(&context.site, site)) {
+            Some(context) => Ok(context.clone()),
+            None => self.anew(site).await.map(Arc::new),
+        }
+    }
+
+    pub async fn anew(self: &Arc<Self>, site: &Arc<Site>) -> Result<Self> {
+        let (main, opened) = (self.main(), Box::pin(self.directory.open(site)).await);
+        Ok(Self {
+            store: opened.inspect_err(|error| self.note_failure(site, error))?,
+            site: site.clone(),
+            main: Some(main.clone()),
+            tenant: None,
+            directory: main.directory.clone(),
+            governor: main.governor.clone(),
+            monitor: main.monitor.clone(),
+            entropy: main.entropy.clone(),
+            id_window: main.id_window,
+            wiring: main.wiring.clone(),
+            signals: site.signals.clone(),
+            running: main.running.clone(),
+            paused: Mutex::default(),
+            agency: main.agency.clone(),
+            alone: AtomicBool::new(false),
+            closing: main.closing.clone(),
+            stopping: main.stopping.child_token(),
+            out_of_time: main.out_of_time.child_token(),
+            probe: main.probe.clone(),
+        })
+    }
+
+    /// The store in which a letter from here is to be handled.
+    pub async fn home_of(&self, Letter { envelope, to, .. }: &Letter) -> Result<Arc<Site>> {
+        let ancillary = if let Destination::Queue(queue) = to { self.wiring.homes.get(queue) } else { None };
+        let instance = destined_for(&envelope.meta, &envelope.name, envelope.tenant.as_deref());
+        self.directory.home(&self.site, instance, ancillary.copied(), envelope.tenant.as_deref()).await
+    }
+
+    /// Makes a call to the store, unless that is braked, and takes note of how it ends.
+    pub async fn guard<T>(&self, writes: bool, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = match &self.site.brake {
+            Some(brake) => Box::pin(brake.call(writes, Error::trips_brake, call)).await,
+            None => call.await,
+        };
+        self.noted(writes, result)
+    }
+
+    /// The same for the commit of a transaction that is open, which a brake would only undo.
+    pub async fn guard_commit<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = match &self.site.brake {
+            Some(brake) => Box::pin(brake.finish(Error::trips_brake, call)).await,
+            None => call.await,
+        };
+        self.noted(true, result)
+    }
+
+    fn noted<T>(&self, writes: bool, result: Result<T>) -> Result<T> {
+        match &result {
+            Ok(_) => {
+                self.governor.call_retries.succeeded(1);
+                writes.then(|| self.site.wrote());
+            }
+            Err(error) if error.is_outage() => self.note_failure(&self.site, error),
+            Err(_) => {}
+        }
+        result
+    }
+
+    fn note_failure(&self, site: &Site, error: &Error) {
+        if let Some(outage) = site.failed(error, self.wiring.settings.heartbeat * OUTAGE) {
+            self.monitor.report(&site.name, &outage);
+        }
+    }
+
+    /// Whether this node polls a store, fires its timers and tidies it.
+    pub fn serves(&self, site: &Site) -> bool {
+        site.location().is_none()
+            || (site.is_owned() || self.wiring.settings.mode == Mode::AgentsOff)
+                && self.directory.register().active.contains(&site.id)
+    }
+
+    /// Whether it is the one node of its app that reads a store's gauges and rebuilds its indexes.
+    pub fn tends(&self, site: &Site) -> bool {
+        let unowned = site.location().is_none() || !self.agency.has_hosts.load(SeqCst);
+        self.serves(site) && (site.is_owned() || unowned && self.agency.is_eldest.load(SeqCst))
+    }
+
+    /// How many nodes do this store's background work.
+    pub fn sharers(&self) -> u32 {
+        if self.site.is_owned() || !self.governor.on { 1 } else { self.governor.nodes() }
+    }
+
+    /// Whether background work should go gently.
+    pub fn is_wary(&self) -> bool {
+        self.governor.on && (self.governor.expects_fresh_work() || self.store.usage().strained)
+    }
+
     pub fn poll_interval(&self) -> Duration {
-        self.wiring.settings.poll_interval.unwrap_or_else(|| self.store.poll_interval())
+        let main = self.main.as_ref().map_or(&self.store, |main| &main.store);
+        self.site.interval(self.wiring.settings.poll_interval.unwrap_or_else(|| main.poll_interval()))
     }
 
     /// Wakes this node and the others.
     pub fn wake(&self, wake: Wake) {
+        self.wake_for(wake, false);
+    }
+
+    /// The same, for work that may be another app's.
+    pub fn wake_all(&self, wake: Wake) {
+        self.wake_for(wake, true);
+    }
+
+    /// With `foreign`, the work may be another app's.
+    fn wake_for(&self, wake: Wake, foreign: bool) {
         if wake != Wake::NONE {
             self.signals.wake(wake);
-            self.store.announce(wake);
+            if foreign || !self.alone.load(SeqCst) {
+                self.announce(wake);
+            }
         }
+    }
+
+    /// Wakes the other nodes.
+    pub fn announce(&self, wake: Wake) {
+        if self.site.is_main() { self.store.announce(wake) } else { self.directory.nudge(self.site.id, wake) }
     }
 
     /// Counts letters that the store has taken.
@@ -108,7 +264,7 @@ impl Context {
             } else if sent.copies == 0 {
                 self.monitor
                     .report(name, &faults::NO_SUBSCRIPTION.error(format!("no subscription takes {name:?}")));
-            } else {
+            } else if !relay::is_passing(letter) {
                 self.monitor.count(Counter::Sent, 1);
             }
             if let Some(probe) = self.probe.as_ref().filter(|_| !sent.duplicate) {
@@ -137,7 +293,9 @@ impl Context {
                 wake = wake | Wake::MESSAGES;
             }
         }
-        self.wake(wake);
-        steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.waiters.deliver(reply));
+        let foreign =
+            |letter: &Letter| !matches!(&letter.to, Destination::Queue(queue) if self.wiring.reads(queue));
+        self.wake_for(wake, self.alone.load(SeqCst) && letters().any(foreign));
+        steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.site.waiters.deliver(reply));
     }
 }

@@ -18,10 +18,12 @@ pub fn unhandled<'a>(subscription: &'a Subscription, members: &[(NodeId, Profile
 }
 
 /// Each type that waits for a handler and each subscription that is at odds with its app, with what it is about.
-pub async fn unserved(store: &dyn Store) -> Result<Vec<(String, Error)>> {
+/// A guest is judged by the nodes of its `main` store, and has no subscriptions of its own.
+pub async fn unserved(store: &dyn Store, main: Option<&dyn Store>) -> Result<Vec<(String, Error)>> {
     // Before the members, so that a node that joins and takes the work meanwhile is seen.
-    let (awaited, subscriptions) = (store.awaited().await?, store.subscriptions().await?);
-    let members = store.members().await?;
+    let awaited = store.awaited().await?;
+    let subscriptions = if main.is_some() { Vec::new() } else { store.subscriptions().await? };
+    let members = main.unwrap_or(store).members().await?;
     let mut found = Vec::new();
     for address in
         awaited.iter().filter(|address| !members.iter().any(|(_, node)| node.handles.contains(address)))

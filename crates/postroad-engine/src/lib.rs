@@ -7,18 +7,22 @@ mod app;
 mod bus;
 mod context;
 pub mod deploys;
+mod governor;
 mod instances;
+mod latest;
 mod messages;
 mod node;
 pub mod placement;
 mod replies;
 mod steps;
+mod tenants;
 pub mod testing;
 mod wiring;
 
 pub use agents::{Agent, Fenced, Lease, LeaseGuard};
 pub use app::{App, Mode};
 pub use bus::{Bus, Connection, Within};
+pub use governor::Breaker;
 pub use instances::{
     Call, CallError, Calling, Failed, Flow, Instance, Missed, NotFound, Overlap, Own, Receive, Reply,
     Retention, Saga, Schedule, ScheduleReport, Sleep, Snapshot, Stray, Turn, Winner, Workflow,
@@ -31,3 +35,4 @@ pub use replies::PendingReply;
 pub use steps::{
     Classify, Delivery, Failure, Handler, Input, Method, Middleware, Next, OnDeadLetter, Policy, Result, Step,
 };
+pub use tenants::{Tenant, Unsent};

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout_at};
 
 use crate::context::Context;
+use crate::tenants::Site;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(25);
 
@@ -46,13 +47,15 @@ impl Waiters {
 #[must_use]
 pub struct PendingReply<R> {
     context: Arc<Context>,
+    /// Where it is handled.
+    home: Arc<Site>,
     sent: Sent,
     reply: PhantomData<fn() -> R>,
 }
 
 impl<R: DeserializeOwned> PendingReply<R> {
-    pub(crate) fn new(context: &Arc<Context>, sent: Sent) -> Self {
-        Self { context: context.clone(), sent, reply: PhantomData }
+    pub(crate) fn new(context: &Arc<Context>, home: Arc<Site>, sent: Sent) -> Self {
+        Self { context: context.clone(), home, sent, reply: PhantomData }
     }
 
     /// What became of the request. A duplicate gets the reply to the first.
@@ -74,7 +77,7 @@ impl<R: DeserializeOwned> PendingReply<R> {
     }
 
     async fn answer(&self) -> Answer {
-        let Context { waiters, store, monitor, .. } = &*self.context;
+        let waiters = &self.home.waiters;
         let (sender, mut answer) = oneshot::channel();
         lock(&waiters.waiting).entry(self.sent.id).or_default().push(sender);
         let gone = |_| Err("was forgotten".to_owned());
@@ -91,10 +94,14 @@ impl<R: DeserializeOwned> PendingReply<R> {
                 answer = &mut answer => return answer.unwrap_or_else(gone),
                 () = sleep(pause) => pause = LONGEST_PAUSE.min(pause * 2),
             }
-            match store.replies(&waiters.wanted()).await {
+            let asked = async {
+                let there = self.context.at(&self.home).await?;
+                there.guard(false, there.store.replies(&waiters.wanted())).await
+            };
+            match asked.await {
                 Ok(replies) => replies.iter().for_each(|reply| waiters.deliver(reply)),
                 Err(error) => {
-                    monitor.report("", &error);
+                    self.context.monitor.report("", &error);
                     pause = Duration::from_millis(500);
                 }
             }

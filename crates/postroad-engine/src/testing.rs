@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use postroad_core::store::{Filter, Outlook, Shelf, StoreKind, Wake};
-use postroad_core::{Counter, Letter, MessageId, Meta, Monitor, Result, faults, lock};
+use postroad_core::{Counter, Entropy, Letter, MessageId, Meta, Monitor, Result, faults, lock};
 use postroad_stores::{Scratch, StoreOptions};
 use tokio::sync::Notify;
 
@@ -41,6 +41,7 @@ use crate::{App, Bus, Codec, Delivery, Message, Node};
 /// ```
 pub struct Harness {
     app: App,
+    options: StoreOptions,
     bus: Bus,
     probe: Arc<Probe>,
     scratch: Option<Scratch>,
@@ -138,19 +139,19 @@ impl Harness {
     /// Your tables are where your SQL puts them, so give each test a database or a file of its own.
     pub async fn start(app: App, store: impl Into<StoreOptions>) -> Result<Self> {
         let (app, options, monitor) = (app.mode(crate::Mode::Solo), store.into(), Monitor::default());
-        let wiring = app.wire()?;
+        let wiring = app.wire(true)?;
         let isolate = options.kind()? == StoreKind::Postgres && !Scratch::is_named_by(&options);
         let scratch = isolate.then(|| Scratch::beside(&options)).transpose()?;
         let store =
             postroad_stores::open(scratch.as_ref().map_or(&options, Scratch::options), &monitor).await?;
         let probe = Arc::new(Probe::default());
         let context = Context {
-            id_window: options.id_window(),
             probe: Some(probe.clone()),
-            ..Context::new(store, monitor, wiring)
+            ..Context::new(store, &options, monitor, wiring, Entropy::default())
         };
         let harness = Self {
             app,
+            options,
             bus: Bus(Arc::new(context)),
             probe,
             scratch,
@@ -269,15 +270,11 @@ impl Harness {
     }
 
     async fn start_node(&self) -> Result<Node> {
-        let (base, mut wiring) = (&self.bus.0, self.app.wire()?);
+        let (base, mut wiring) = (&self.bus.0, self.app.wire(true)?);
         wiring.routes.retain(|route| !self.held.contains(route.address.name.as_str()));
-        let context = Context::new(base.store.clone(), base.monitor.clone(), wiring);
-        Node::start(Arc::new(Context {
-            id_window: base.id_window,
-            probe: Some(self.probe.clone()),
-            ..context
-        }))
-        .await
+        let context =
+            Context::new(base.store.clone(), &self.options, base.monitor.clone(), wiring, Entropy::default());
+        Node::start(Arc::new(Context { probe: Some(self.probe.clone()), ..context })).await
     }
 
     /// Returns `None` if the node is to crash.

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use postroad_core::store::Profile;
-use postroad_core::{Address, Lane, Notice, Priority, Result, faults, limits};
+use postroad_core::{Address, Lane, Notice, Priority, Result, StoreId, faults, limits};
+use postroad_stores::StoreOptions;
 
 use crate::agents::Agents;
 use crate::instances::schedules::SCHEDULES;
 use crate::instances::{Cache, Definition, Runner};
 use crate::steps::{Call, DynMiddleware};
-use crate::{Mode, Policy, Schedule};
+use crate::tenants::Opener;
+use crate::{Breaker, Mode, Policy, Schedule};
 
 #[derive(Default)]
 pub(crate) struct Wiring {
@@ -29,6 +31,14 @@ pub(crate) struct Wiring {
     pub definitions: BTreeMap<String, Arc<Definition>>,
     pub schedules: Vec<Schedule>,
     pub agents: Agents,
+    /// Its ancillary stores, by their full names, and the queues that are in them.
+    pub ancillaries: Vec<(String, StoreOptions)>,
+    pub homes: BTreeMap<String, StoreId>,
+    pub breakers: BTreeMap<String, Breaker>,
+    pub depth_limits: BTreeMap<String, u64>,
+    pub opener: Option<Opener>,
+    /// For a test harness: everything is in the main store, and nothing is paced.
+    pub flat: bool,
 }
 
 /// A handler at one address.
@@ -36,8 +46,10 @@ pub(crate) struct Route {
     pub address: Address,
     pub call: Arc<dyn Call>,
     pub batch: bool,
-    /// It is a saga's or a workflow's.
-    pub instances: bool,
+    /// Its handler is Postroad's own: a saga's, a workflow's or the relay.
+    pub internal: bool,
+    /// The ancillary store that its steps are in.
+    pub ancillary: Option<StoreId>,
     pub policy: Policy,
 }
 
@@ -50,6 +62,7 @@ pub(crate) struct Settings {
     pub poll_interval: Option<Duration>,
     pub drain_timeout: Duration,
     pub hang_timeout: Duration,
+    pub gauge_period: Option<Duration>,
 }
 
 impl Default for Settings {
@@ -61,6 +74,7 @@ impl Default for Settings {
             poll_interval: None,
             drain_timeout: Duration::from_secs(25),
             hang_timeout: Duration::from_secs(60),
+            gauge_period: Some(Duration::from_secs(5)),
         }
     }
 }
@@ -77,6 +91,14 @@ impl Wiring {
 
     pub fn app_name(&self) -> &str {
         self.app.as_deref().unwrap_or_default()
+    }
+
+    pub fn workers(&self, queue: &str) -> usize {
+        self.concurrency.get(queue).copied().unwrap_or(Self::DEFAULT_CONCURRENCY)
+    }
+
+    pub fn reads(&self, queue: &str) -> bool {
+        self.definitions.contains_key(queue) || self.routes.iter().any(|route| route.address.queue == queue)
     }
 
     pub fn queue_of<'a>(&'a self, name: &str, type_queue: Option<&'a str>) -> Option<&'a str> {
@@ -120,7 +142,8 @@ impl Wiring {
                     },
                     call: call.clone(),
                     batch: true,
-                    instances: true,
+                    internal: true,
+                    ancillary: self.homes.get(&name).copied(),
                     policy: definition.policy.unwrap_or(default_policy),
                 })
             };
@@ -173,6 +196,8 @@ impl Wiring {
             timeout_ms: self.settings.node_timeout.as_millis().try_into().unwrap_or(i64::MAX),
             handles: self.routes.iter().map(|route| route.address.clone()).collect(),
             definitions: self.definitions.values().map(|known| (known.name.clone(), known.kind)).collect(),
+            limits: self.depth_limits.clone().into_iter().collect(),
+            ..Profile::default()
         }
     }
 }

@@ -56,16 +56,21 @@ impl Routed<'_> {
 }
 
 pub(crate) fn published_names(letter: &Letter) -> impl Iterator<Item = &str> {
-    let formerly = match letter.to {
+    let formerly = match &letter.to {
         Destination::Subscribers(formerly) => Some(formerly),
-        Destination::Queue(_) => None,
+        Destination::Queue(_) | Destination::Copy { .. } => None,
     };
-    formerly.into_iter().flat_map(|names| names.iter().copied().chain([letter.envelope.name.as_str()]))
+    formerly.into_iter().flat_map(|names| names.iter().chain([&letter.envelope.name])).map(String::as_str)
 }
 
 pub(crate) fn route<'a>(letter: &'a Letter, bindings: &'a [Binding]) -> Routed<'a> {
-    if let Destination::Queue(queue) = &letter.to {
-        return Routed { letter, to: vec![(queue, None, &letter.envelope.name)] };
+    let name = &letter.envelope.name;
+    match &letter.to {
+        Destination::Queue(queue) => return Routed { letter, to: vec![(queue, None, name)] },
+        Destination::Copy { queue, subscription } => {
+            return Routed { letter, to: vec![(queue, Some(subscription), name)] };
+        }
+        Destination::Subscribers(_) => {}
     }
     // A subscription that knows the message by several names gets one copy. The highest rank is the oldest
     // name in its latest declaration, which the builds before and after a rename both handle.

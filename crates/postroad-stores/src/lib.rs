@@ -4,6 +4,7 @@
 
 mod copies;
 mod errors;
+mod guests;
 pub mod memory;
 mod options;
 #[cfg(feature = "postgres")]
@@ -28,22 +29,62 @@ pub use sql::Migration;
 /// Opens a store that is ready for use, migrating it if the options allow.
 pub async fn open(options: &StoreOptions, monitor: &Monitor) -> Result<SharedStore> {
     let store = connect(options, monitor).await?;
+    let ready = async { bring_up_to_date(&store, &store.pending_migrations().await?, options).await };
+    kept_if(ready.await, store).await
+}
+
+/// Opens the guest `name`. Unless it may be `new`, it must be there already, under that name.
+pub async fn open_guest(
+    options: &StoreOptions,
+    name: &str,
+    new: bool,
+    monitor: &Monitor,
+) -> Result<SharedStore> {
+    let store = connect_guest(&options.clone().migrate(new && options.migrate), name, monitor).await?;
     let ready = async {
         let pending = store.pending_migrations().await?;
-        if pending.is_empty() {
-            Ok(())
-        } else if options.migrate {
-            store.migrate(None).await.map(drop)
-        } else {
-            let message = format!("{options} lacks migrations {pending:?}: run `postroad migrate`");
-            Err(faults::MIGRATIONS_PENDING.error(message))
+        let mut found = None;
+        if new || pending.first() != Some(&1) {
+            bring_up_to_date(&store, &pending, options).await?;
+            found = store.identify(new.then_some(name)).await?;
         }
+        let found = match found {
+            Some(found) if found == name => return Ok(()),
+            Some(other) => format!("the store {other:?}"),
+            None => "no tenant store".into(),
+        };
+        Err(faults::WRONG_STORE
+            .error(format!("the store {name:?} is sought at {options}, where there is {found}")))
     };
-    if let Err(error) = ready.await {
-        store.close().await;
-        return Err(error);
+    kept_if(ready.await, store).await
+}
+
+/// Connects to the guest `name`, whatever its schema.
+pub async fn connect_guest(options: &StoreOptions, name: &str, monitor: &Monitor) -> Result<SharedStore> {
+    connect(options, monitor).await.map_err(|error| match error.is(faults::NOT_FOUND) {
+        true => faults::WRONG_STORE.error(format!(
+            "the store {name:?} is not at {options}: restore it, or to begin it anew, remove its tenants and add them again"
+        )),
+        false => error,
+    })
+}
+
+async fn bring_up_to_date(store: &SharedStore, pending: &[i64], options: &StoreOptions) -> Result<()> {
+    if pending.is_empty() {
+        Ok(())
+    } else if options.migrate {
+        store.migrate(None).await.map(drop)
+    } else {
+        let message = format!("{options} lacks migrations {pending:?}: run `postroad migrate`");
+        Err(faults::MIGRATIONS_PENDING.error(message))
     }
-    Ok(store)
+}
+
+async fn kept_if(ready: Result<()>, store: SharedStore) -> Result<SharedStore> {
+    if ready.is_err() {
+        store.close().await;
+    }
+    ready.map(|()| store)
 }
 
 /// Connects to a store, whatever its schema. It is created only if the options allow migrating.
@@ -52,11 +93,15 @@ pub async fn connect(options: &StoreOptions, monitor: &Monitor) -> Result<Shared
     match options.kind()? {
         StoreKind::Memory => Ok(Arc::new(memory::Memory::open(options)?)),
         #[cfg(feature = "sqlite")]
-        StoreKind::Sqlite => Ok(sql::SqlStore::new(sqlite::Sqlite::open(options).await?, options, monitor)),
-        #[cfg(feature = "postgres")]
-        StoreKind::Postgres => {
-            Ok(sql::SqlStore::new(postgres::Postgres::open(options, monitor).await?, options, monitor))
+        StoreKind::Sqlite => {
+            Ok(sql::SqlStore::new(Box::pin(sqlite::Sqlite::open(options)).await?, options, monitor))
         }
+        #[cfg(feature = "postgres")]
+        StoreKind::Postgres => Ok(sql::SqlStore::new(
+            Box::pin(postgres::Postgres::open(options, monitor)).await?,
+            options,
+            monitor,
+        )),
         #[cfg(not(all(feature = "sqlite", feature = "postgres")))]
         kind => {
             let feature = format!("{kind:?}").to_lowercase();

@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use postroad_core::store::StoreKind;
-use postroad_core::{BoxError, Error, Result, faults};
+use postroad_core::{BoxError, Brake, Error, Result, faults};
 
 type PasswordSource = Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + Send + Sync>;
+
+type Locator =
+    Arc<dyn Fn(String, StoreOptions) -> BoxFuture<'static, Result<StoreOptions, BoxError>> + Send + Sync>;
 
 /// A store's URL and the settings that do not fit in it. A URL alone converts into it.
 ///
@@ -22,6 +25,16 @@ pub struct StoreOptions {
     #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     pub(crate) password: Option<PasswordSource>,
     pub(crate) remember_ids: Duration,
+    pub(crate) server_connections: Option<usize>,
+    pub(crate) brake_cycle: Duration,
+    pub(crate) locator: Option<Locator>,
+    pub(crate) only_listed_tenants: bool,
+    pub(crate) governed: bool,
+    /// Present for a guest.
+    pub(crate) brake: Option<Arc<Brake>>,
+    /// The connections that it shares with the other stores of its process.
+    #[cfg(feature = "postgres")]
+    pub(crate) budget: Option<Arc<crate::postgres::Budget>>,
     #[cfg(any(feature = "sqlite", feature = "postgres"))]
     pub(crate) later_migrations: Vec<crate::Migration>,
 }
@@ -36,6 +49,14 @@ impl StoreOptions {
             deadline: Duration::from_secs(30),
             password: None,
             remember_ids: Duration::from_secs(24 * 3600),
+            server_connections: None,
+            brake_cycle: Duration::from_secs(2),
+            locator: None,
+            only_listed_tenants: false,
+            governed: true,
+            brake: None,
+            #[cfg(feature = "postgres")]
+            budget: None,
             #[cfg(any(feature = "sqlite", feature = "postgres"))]
             later_migrations: Vec::new(),
         }
@@ -46,9 +67,51 @@ impl StoreOptions {
         Self { migrate, ..self }
     }
 
-    /// The most connections to a server, for all purposes together. 20 by default, and at least 8.
+    /// The most connections that the process has, to all its stores and for all purposes together. 20 by default,
+    /// and at least 8. Only the main store's counts.
     pub fn max_connections(self, max_connections: usize) -> Self {
         Self { max_connections, ..self }
+    }
+
+    /// How many connections to this store's server all nodes may have together. By default, half of what the
+    /// server allows.
+    pub fn server_connections(self, connections: usize) -> Self {
+        Self { server_connections: Some(connections), ..self }
+    }
+
+    /// How often a tenant's or an ancillary store is tried while it is braked. 2 s by default.
+    pub fn brake_cycle(self, brake_cycle: Duration) -> Self {
+        Self { brake_cycle, ..self }
+    }
+
+    /// Refuses every tenant that is not listed, even before the first one is.
+    pub fn only_listed_tenants(self) -> Self {
+        Self { only_listed_tenants: true, ..self }
+    }
+
+    /// Has `locate` amend the options of each tenant store, given its name, before it is opened: to add a password
+    /// from a vault, say.
+    pub fn locate_tenants<F, E>(self, locate: impl Fn(String, Self) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Self, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let locator: Locator = Arc::new(move |name, options| {
+            let located = locate(name, options);
+            Box::pin(async move { located.await.map_err(Into::into) })
+        });
+        Self { locator: Some(locator), ..self }
+    }
+
+    /// The same options for another URL.
+    pub fn url(self, url: impl Into<String>) -> Self {
+        Self { url: url.into(), ..self }
+    }
+
+    /// Turns the governor off, for a benchmark to show what it does.
+    #[doc(hidden)]
+    pub fn ungoverned(self) -> Self {
+        Self { governed: false, ..self }
     }
 
     /// How long to wait for a connection or for one of Postroad's own statements. 30 s by default.
@@ -96,6 +159,9 @@ impl StoreOptions {
                 self.unusable("`deadline` must be above zero, and `max_connections` from 8 to 10,000")
             );
         }
+        if self.brake_cycle.is_zero() || self.server_connections == Some(0) {
+            return Err(self.unusable("`brake_cycle` and `server_connections` must be above zero"));
+        }
         match self.url.split_once(':').map(|(scheme, _)| scheme) {
             Some("sqlite") => Ok(StoreKind::Sqlite),
             Some("postgres" | "postgresql") => Ok(StoreKind::Postgres),
@@ -105,13 +171,15 @@ impl StoreOptions {
     }
 
     /// The URL without its parameters, and those parameters.
-    pub(crate) fn parts(&self) -> (&str, Vec<(String, String)>) {
+    #[doc(hidden)]
+    pub fn parts(&self) -> (&str, Vec<(String, String)>) {
         let (base, query) = self.url.split_once('?').unwrap_or((&self.url, ""));
         (base, url::form_urlencoded::parse(query.as_bytes()).into_owned().collect())
     }
 
     /// The same options with another URL.
-    pub(crate) fn at(&self, base: &str, parameters: &[(String, String)]) -> Self {
+    #[doc(hidden)]
+    pub fn at(&self, base: &str, parameters: &[(String, String)]) -> Self {
         let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(parameters).finish();
         Self {
             url: if query.is_empty() { base.to_owned() } else { format!("{base}?{query}") },

@@ -27,8 +27,10 @@ mod manual {
         handlers "docs/handlers.md"
         messages "docs/messages.md"
         nodes "docs/nodes.md"
+        overload "docs/overload.md"
         schedules "docs/schedules.md"
         sagas "docs/sagas.md"
+        tenants "docs/tenants.md"
         testing "docs/testing.md"
         workflows "docs/workflows.md"
     }

@@ -71,6 +71,26 @@ pub struct Profile {
     pub handles: Vec<Address>,
     /// Its sagas, workflows and schedules, each as `app/name`.
     pub definitions: Vec<(String, super::InstanceKind)>,
+    /// For a visit to a guest: the node in the main store whose membership it rests on. A visit declares no
+    /// subscriptions or limits, since a guest has those of the main store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<i64>,
+    /// The depth limits that it sets.
+    #[serde(skip)]
+    pub limits: Vec<(String, u64)>,
+    /// An earlier visit has declared all this.
+    #[serde(skip)]
+    pub declared: bool,
+}
+
+impl Profile {
+    /// The queues that an operator is shown even while they are empty.
+    pub fn queues(&self) -> impl Iterator<Item = &str> {
+        self.handles
+            .iter()
+            .filter(|address| address.name != super::PARCEL)
+            .map(|address| address.queue.as_str())
+    }
 }
 
 /// How long a node is remembered once it is no member.
@@ -131,6 +151,17 @@ impl Wake {
     /// Messages were removed, so what a node has read ahead may be gone.
     pub const PURGED: Self = Self(16);
     pub const AGENTS: Self = Self(32);
+    /// The main store has [tidings](super::Tenants::tidings).
+    pub const TIDINGS: Self = Self(64);
+    /// A guest has a backlog, and its owner asks other nodes to join in.
+    pub const HELP: Self = Self(128);
+    /// A guest has messages for which its owner has no handler. A guest has no agents, so the bit is free there.
+    pub const WANTED: Self = Self::AGENTS;
+
+    /// Each of its kinds by itself.
+    pub fn kinds(self) -> impl Iterator<Item = Self> {
+        (0..8).map(|bit| Self(1 << bit)).filter(move |kind| self.has(*kind))
+    }
 
     pub fn has(self, kinds: Self) -> bool {
         self.0 & kinds.0 != 0

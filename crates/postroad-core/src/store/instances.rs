@@ -105,6 +105,7 @@ macro_rules! words {
         }
     };
 }
+pub(super) use words;
 
 words! {
     InstanceKind {

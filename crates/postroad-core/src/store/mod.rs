@@ -9,6 +9,7 @@ mod inspection;
 mod instances;
 mod messages;
 mod reading;
+mod tenants;
 mod upkeep;
 
 use std::sync::Arc;
@@ -19,15 +20,16 @@ pub use inspection::*;
 pub use instances::*;
 pub use messages::*;
 pub use reading::*;
+pub use tenants::*;
 pub use upkeep::*;
 
 pub trait Store:
-    Messages + Reading + Cluster + Agents + Inspection + Instances + Upkeep + std::fmt::Debug
+    Messages + Reading + Cluster + Agents + Inspection + Instances + Tenants + Upkeep + std::fmt::Debug
 {
 }
 
-impl<S: Messages + Reading + Cluster + Agents + Inspection + Instances + Upkeep + std::fmt::Debug> Store
-    for S
+impl<S: Messages + Reading + Cluster + Agents + Inspection + Instances + Tenants + Upkeep + std::fmt::Debug>
+    Store for S
 {
 }
 

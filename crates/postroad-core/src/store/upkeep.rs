@@ -19,13 +19,35 @@ pub trait Upkeep: Send + Sync {
     async fn shift_clock(&self, micros: i64) -> Result<()>;
 
     /// Moves up to `limit` due timers into their queues, oldest first, passing over locked ones.
-    async fn fire(&self, limit: usize) -> Result<Fired>;
+    async fn fire(&self, limit: usize) -> Result<Fired> {
+        self.fire_paced(limit, None).await
+    }
+
+    /// As `fire`. With `catch_up`, while the oldest timer is [overdue](OVERDUE), it moves only that many of the
+    /// oldest one's queue, and besides them the fresh timers whose keys have no overdue one.
+    async fn fire_paced(&self, limit: usize, catch_up: Option<usize>) -> Result<Fired>;
 
     /// Removes up to `limit` of each kind of record whose time is up. Returns the most of any kind.
     async fn sweep(&self, limit: usize) -> Result<usize>;
 
     /// Describes a session that has kept the database from reclaiming space for longer than `age`.
     async fn pinned_by(&self, age: Duration) -> Result<Option<String>>;
+
+    /// Rebuilds, without blocking its table, one index of over `bytes` that is mostly empty, and returns its name.
+    /// It first drops what a rebuild that was cut short has left.
+    async fn rebuild_index(&self, _bytes: u64) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// Tells how many nodes divide the servers' connections among them.
+    fn divide(&self, _nodes: usize) {}
+
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+
+    /// Closes the connections that have been idle for this long.
+    async fn rest(&self, _idle: Duration) {}
 
     /// The migrations that this build has yet to apply. Fails if it cannot use the store at all.
     async fn pending_migrations(&self) -> Result<Vec<i64>>;
@@ -55,4 +77,17 @@ pub struct Fired {
     pub late: Duration,
     /// How long until the next is due.
     pub next: Option<Duration>,
+}
+
+/// A timer that is later than this is caught up with in the background.
+pub const OVERDUE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// The connections that the process has in its pool for all stores, and the most that it may have now.
+    pub connections: Option<(usize, usize)>,
+    /// A connection to this store is in use, or is waited for.
+    pub engaged: bool,
+    /// This store's commits have slowed, so fewer steps may have a transaction in it.
+    pub strained: bool,
 }

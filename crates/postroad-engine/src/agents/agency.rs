@@ -1,6 +1,6 @@
 //! What a process knows of its cluster. It outlasts a membership, and so a restore of the store.
 
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -26,6 +26,9 @@ pub(crate) struct Agency {
     pub token: AtomicI64,
     pub elected: AtomicI64,
     pub relist: Notify,
+    /// It is the oldest member of its app, and some member runs agents.
+    pub is_eldest: AtomicBool,
+    pub has_hosts: AtomicBool,
     pub(super) advice: Mutex<Option<serde_json::Value>>,
     /// There only while the node runs.
     requests: Mutex<Option<(mpsc::Sender<Request>, mpsc::Receiver<Request>)>>,

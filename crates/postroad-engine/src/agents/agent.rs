@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use postroad_core::{Error, limits};
+use postroad_core::{Error, StoreId, limits};
 use postroad_elections::Election;
 
 use super::Lease;
+use crate::tenants::STORE_AGENT;
 use crate::{Capacity, Result, Scaling};
 
 /// Postroad's own, now or later.
@@ -81,7 +82,8 @@ impl Agent {
         Self::of(Members::Family(scheme.into(), Arc::new(move || list().boxed())), erase_work(work))
     }
 
-    /// Agents for whose names `group` gives the same text run on the same node, whatever their schemes.
+    /// Agents for whose names `group` gives the same text run on the same node, whatever their schemes. If that
+    /// text is a tenant's name, it is the node that owns the tenant's store.
     pub fn affinity(self, group: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
         Self { affinity: Some(Arc::new(group)), ..self }
     }
@@ -121,6 +123,23 @@ impl fmt::Debug for Agent {
     }
 }
 
+/// The upkeep agent of a tenant store only says which node owns it. The node's keeper does the work, since that
+/// must end in good order even when the lease does not.
+async fn own_store(lease: Lease) -> Result {
+    let context = &lease.0.context;
+    while !lease.is_stopping() {
+        match context.directory.register().guests.get(&StoreId::of(lease.name())).cloned() {
+            Some(site) => {
+                let _owner = site.own();
+                site.retired.run_until_cancelled(lease.stopping()).await;
+            }
+            // It has been removed, and may come back before this agent has gone.
+            None => _ = lease.rest(context.wiring.settings.heartbeat).await,
+        }
+    }
+    Ok(())
+}
+
 /// All that an app says about its agents and its leader.
 #[derive(Clone, Default)]
 pub(crate) struct Agents {
@@ -137,10 +156,13 @@ impl Agents {
         self.election.as_deref().map(|url| Election::open(url, app)).transpose()
     }
 
-    pub(super) fn work_of(&self, uri: &str) -> Option<&Work> {
+    pub(super) fn work_of(&self, uri: &str) -> Option<Work> {
+        if uri.starts_with(STORE_AGENT) {
+            return Some(erase_work(own_store));
+        }
         let (scheme, name) = uri.split_once("://")?;
         let runs = |agent: &&Agent| [(scheme, None), (scheme, Some(name))].contains(&agent.parts());
-        self.agents.iter().find(runs).map(|agent| &agent.work)
+        self.agents.iter().find(runs).map(|agent| agent.work.clone())
     }
 
     pub fn mistakes(&self) -> Vec<String> {

@@ -147,6 +147,9 @@ impl Coordinator {
 
         let seen = agency.token.load(SeqCst);
         let glance = context.store.glance(app).await?;
+        let eldest = glance.nodes.iter().find(|node| !node.draining);
+        agency.is_eldest.store(eldest.is_some_and(|eldest| eldest.node == self.node), SeqCst);
+        agency.has_hosts.store(glance.nodes.iter().any(|node| node.offer.is_some()), SeqCst);
         self.check_tokens(seen, &glance)?;
         // Until its heartbeat gets through, it could not hold what it took.
         let me = glance.nodes.iter().find(|node| node.node == self.node);
@@ -275,7 +278,7 @@ impl Coordinator {
         let due = Vec::from_iter(free.filter(|uri| wanted(uri)).map(String::from));
         for lease in holdings.acquire(&due, None).await? {
             let failures = board.agents.get(lease.uri()).map_or(0, |record| record.failures);
-            let work = Vec::from_iter(context.wiring.agents.work_of(lease.uri()).cloned());
+            let work = Vec::from_iter(context.wiring.agents.work_of(lease.uri()));
             holdings.start(lease, work, failures);
         }
 

@@ -54,6 +54,12 @@ impl Fenced {
             return Err(error);
         }
         let (context, app) = (&lease.0.context, lease.0.context.wiring.app_name());
+        for tenant in output.effects.letters.iter().filter_map(|letter| letter.envelope.tenant.as_deref()) {
+            if let Err(error) = context.directory.look_up(tenant).await {
+                let _ = transaction.rollback().await;
+                return Err(error);
+            }
+        }
         let held = store::Lease::named(app, lease.uri(), lease.0.epoch);
         let steps = [Effects { lease: Some(held), ..output.effects }];
         match transaction.commit(lease.0.node, &steps).await {

@@ -50,7 +50,12 @@ pub(super) async fn keep_listing(context: Arc<Context>, offer: watch::Sender<Opt
             *due = after(wait);
         }))
         .await;
-        let agents = Offered::from_iter(listings.iter().flat_map(|(_, listed)| listed.clone()));
+        let register = context.directory.register();
+        let by_store = |(uri, affinity): (&String, &Option<String>)| {
+            (uri.clone(), affinity.as_deref().map(|group| register.store_of(group).unwrap_or(group).into()))
+        };
+        let mut agents = Offered::from_iter(listings.iter().flat_map(|(_, listed)| listed).map(by_store));
+        agents.extend(register.agents().filter(|_| !context.wiring.routes.is_empty()));
         if offer.borrow().as_ref().is_none_or(|known| known.agents != agents) {
             let json = serde_json::to_string(&agents).unwrap_or_default();
             offer.send_replace(Some(Arc::new(Offer { digest: hash(&[&json]), json, agents })));

@@ -8,6 +8,7 @@ use postroad_core::{NodeId, Result};
 use super::offers::Offered;
 use crate::context::Context;
 use crate::placement::{Capacity, Decision, Member, Wanted, plan};
+use crate::tenants::STORE_AGENT;
 
 #[derive(Default)]
 pub(super) struct Planner {
@@ -62,7 +63,7 @@ impl Planner {
                 uri,
                 affinity,
                 capable: &capable[list],
-                essential: false,
+                essential: uri.starts_with(STORE_AGENT),
                 node: hosted.or_else(|| board.holder(uri)).or(target),
                 pin: record.and_then(|record| record.pin.as_deref()),
                 paused: record.is_some_and(|record| record.paused),

@@ -28,12 +28,17 @@ pub struct Instance {
 impl Bus {
     /// The instance of a saga or a workflow that `lookup` finds. Another app's definition is named `app/name`.
     pub fn instance(&self, definition: impl Into<String>, lookup: impl Into<Lookup>) -> Instance {
-        Instance { bus: self.clone(), definition: definition.into(), lookup: lookup.into(), tenant: None }
+        Instance {
+            bus: self.clone(),
+            definition: definition.into(),
+            lookup: lookup.into(),
+            tenant: self.0.tenant.clone(),
+        }
     }
 }
 
 impl Instance {
-    /// The tenant whose correlation it is. A generated id needs none.
+    /// The tenant whose instance it is. A generated id needs none, but with one it finds no other tenant's.
     pub fn tenant(self, tenant: impl Into<String>) -> Self {
         Self { tenant: Some(tenant.into()), ..self }
     }
@@ -43,9 +48,18 @@ impl Instance {
         let context = &self.bus.0;
         let name = context.wiring.qualified(&self.definition)?;
         let sought = self.lookup.sought(&name, self.tenant.as_deref())?;
-        let found = context.store.find(&[sought]).await?;
+        let (id, ancillary) = (self.lookup.instance(), context.wiring.homes.get(&name).copied());
+        // A disabled tenant's instances can be read.
+        let home = match &self.tenant {
+            Some(tenant) => context.directory.look_up(tenant).await?.0,
+            None => context.site.clone(),
+        };
+        let there = context.at(&context.directory.home(&home, id, ancillary, None).await?).await?;
+        let found = there.guard(false, there.store.find(&[sought])).await?;
         let definition = context.wiring.definitions.get(&name).map(Arc::as_ref);
         let record = found.record(sought).filter(|record| record.definition == name);
+        let record =
+            record.filter(|record| id.is_none() || self.tenant.is_none() || record.tenant == self.tenant);
         record.map(|record| Ok(Snapshot::new(record, &Progress::of(record)?, definition))).transpose()
     }
 

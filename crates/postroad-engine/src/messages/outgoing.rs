@@ -26,7 +26,7 @@ use crate::instances::Content;
 #[must_use]
 pub struct Outgoing {
     pub(super) name: String,
-    pub(crate) formerly: &'static [&'static str],
+    pub(crate) formerly: Vec<String>,
     pub(super) type_queue: Option<Cow<'static, str>>,
     pub(super) queue: Option<String>,
     pub(super) key: Option<String>,
@@ -49,7 +49,8 @@ impl Outgoing {
     pub fn new<M: Message>(message: &M) -> Self {
         let body = M::Codec::encode(message).map_err(|error| error.to_string());
         let raw = Self::raw(M::NAME, M::Codec::CONTENT_TYPE, Vec::new());
-        Self { formerly: M::FORMERLY, type_queue: M::QUEUE.map(Into::into), key: message.key(), body, ..raw }
+        let formerly = M::FORMERLY.iter().map(|name| (*name).into()).collect();
+        Self { formerly, type_queue: M::QUEUE.map(Into::into), key: message.key(), body, ..raw }
     }
 
     /// A message of the type `name` whose body is already JSON. Its handler gets exactly these bytes.
@@ -67,7 +68,7 @@ impl Outgoing {
     pub fn raw(name: impl Into<String>, content_type: &str, body: impl Into<Vec<u8>>) -> Self {
         Self {
             name: name.into(),
-            formerly: &[],
+            formerly: Vec::new(),
             type_queue: None,
             queue: None,
             key: None,
@@ -188,7 +189,31 @@ impl Outgoing {
 
     /// Checks it, and gives it its id and its destination.
     pub(crate) fn seal(self, context: &Context, publish: bool) -> Result<Letter> {
-        self.check(context, publish).inspect_err(|error| context.monitor.count_fault(error.fault(), 1))
+        self.for_tenant(context.tenant.as_deref())
+            .check(context, publish)
+            .inspect_err(|error| context.monitor.count_fault(error.fault(), 1))
+    }
+
+    /// A letter that was not stored, to be sent or published again.
+    pub(crate) fn unsealed(Letter { envelope, to, due, expires, .. }: Letter) -> Self {
+        let Envelope { name, key, tenant, priority, meta, body, .. } = envelope;
+        let (queue, formerly) = match to {
+            Destination::Queue(queue) | Destination::Copy { queue, .. } => (Some(queue), Vec::new()),
+            Destination::Subscribers(formerly) => (None, formerly),
+        };
+        Self {
+            name,
+            formerly,
+            type_queue: None,
+            queue,
+            key,
+            tenant,
+            priority,
+            meta,
+            body: Ok(body),
+            due,
+            expires,
+        }
     }
 
     fn check(self, context: &Context, publish: bool) -> Result<Letter> {
@@ -245,12 +270,12 @@ impl Outgoing {
         };
         let id = match (&meta.given_id, &to) {
             (None, _) => context.entropy.message_id(),
-            (Some(given), Destination::Queue(queue)) => {
+            (Some(given), Destination::Queue(queue) | Destination::Copy { queue, .. }) => {
                 MessageId::derive(&["send", queue, tenant.as_deref().unwrap_or(""), given])
             }
             // By its first name, so that a rename does not make an old id new.
             (Some(given), Destination::Subscribers(formerly)) => {
-                let name = formerly.last().copied().unwrap_or(&name);
+                let name = formerly.last().unwrap_or(&name);
                 MessageId::derive(&["publish", name, tenant.as_deref().unwrap_or(""), given])
             }
         };

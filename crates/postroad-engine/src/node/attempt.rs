@@ -1,32 +1,34 @@
 //! One attempt at a queued message or batch, from loading it to knowing what becomes of it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use postroad_core::store::{Effects, Outcome, Receipt};
+use postroad_core::store::{Effects, OVERDUE, Outcome, Receipt};
 use postroad_core::{Counter, Error, Meta, NodeId, Timestamp, Unanswered, faults, limits};
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use super::inventory::{Fate, Job, Ticket};
 use crate::context::Context;
+use crate::governor::{Health, LOADED_BYTES, Turn};
 use crate::steps::{Class, Executed, execute};
+use crate::tenants::{destined_for, relay};
 use crate::wiring::Route;
 use crate::{Delivery, Failure};
 
-/// The bytes of large payloads that a node has in memory at once.
-pub(super) const LOADED_BYTES: usize = 32 << 20;
 /// A message that was running alone when this many nodes died is a dead letter.
 const CRASHES_ALONE: u32 = 3;
 /// After the store has failed a step its worker rests, so that an outage is not met with a storm.
 const REST: Duration = Duration::from_millis(500);
 
+/// In heartbeats: how long a message waits for its disabled tenant, and a retry that is over the budget.
+const PUT_OFF: u32 = 15;
+
 /// What every attempt of one membership needs.
 pub(super) struct Worker {
     pub context: Arc<Context>,
     pub node: NodeId,
-    pub loaded: Semaphore,
+    pub turn: Mutex<Option<Turn>>,
 }
 
 /// The store's time, as last read and counted on from there.
@@ -36,6 +38,10 @@ pub(super) struct StoreTime(pub Timestamp, pub Instant);
 impl StoreTime {
     pub fn now(self) -> Timestamp {
         self.0.plus(self.1.elapsed())
+    }
+
+    pub fn finds_late(self, delivery: &Delivery) -> bool {
+        self.now().since(delivery.stored.due) > OVERDUE
     }
 
     /// Takes into account that a test harness may have moved the clock since it was read.
@@ -52,11 +58,29 @@ pub(super) enum Verdict {
     MembershipLost,
 }
 
+/// A step's part in its queue's circuit.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Trial {
+    /// If it probes an open circuit: how long its message is to wait should it fail.
+    pub probe: Option<Duration>,
+    pub health: Health,
+    /// The store has failed it.
+    pub rests: bool,
+}
+
 impl Worker {
-    pub async fn attempt(&self, jobs: Vec<Job>, time: StoreTime) -> (Vec<Job>, Verdict) {
+    pub async fn attempt(&self, jobs: Vec<Job>, time: StoreTime, trial: &mut Trial) -> (Vec<Job>, Verdict) {
         let (mut tickets, mut deliveries): (Vec<_>, Vec<_>) =
             jobs.into_iter().map(|j| (j.ticket, j.delivery)).unzip();
-        let verdict = self.run(&mut tickets, &mut deliveries, time).await;
+        let mut verdict = self.run(&mut tickets, &mut deliveries, time, trial).await;
+        // Only now, when it holds nothing that the steps of other stores need.
+        if trial.rests {
+            let Context { entropy, site, stopping, .. } = &*self.context;
+            stopping.run_until_cancelled(sleep(entropy.jitter(REST).max(site.brake_wait()))).await;
+        }
+        if let Verdict::Pending(effects) = &mut verdict {
+            relay::confine(&self.context, &mut effects.letters);
+        }
         let job = |(ticket, mut delivery): (Box<Ticket>, Delivery)| {
             if delivery.stored.size > limits::INLINE_BYTES && self.context.probe.is_none() {
                 (delivery.stored.payload, delivery.meta) = (None, Meta::default());
@@ -71,16 +95,31 @@ impl Worker {
         tickets: &mut [Box<Ticket>],
         deliveries: &mut Vec<Delivery>,
         time: StoreTime,
+        trial: &mut Trial,
     ) -> Verdict {
         let (context, route) = (&self.context, tickets[0].route.clone());
+        let mut _worker = None;
+        if context.directory.has_guests() {
+            // It would only keep the whole node waiting.
+            if tickets[0].company() == 1 && !context.site.brake_wait().is_zero() {
+                trial.rests = true;
+                return Verdict::Settled(Fate::Again);
+            }
+            let worker = context.governor.worker(&route.address.queue, tickets[0].company() == 1);
+            _worker = Box::pin(context.stopping.run_until_cancelled(worker)).await;
+            if _worker.is_none() {
+                return Verdict::Settled(Fate::Again);
+            }
+        }
         let receipts: Vec<_> = tickets.iter().map(|ticket| ticket.receipt).collect();
         let large = deliveries.iter().filter(|delivery| delivery.stored.payload.is_none());
         let bytes = large.map(|delivery| delivery.stored.size).sum::<usize>().min(LOADED_BYTES);
-        let _loaded = if bytes > 0 { self.loaded.acquire_many(bytes as u32).await.ok() } else { None };
+        let _loaded =
+            if bytes > 0 { context.governor.loaded.acquire_many(bytes as u32).await.ok() } else { None };
         if bytes > 0
             && let Err(error) = Box::pin(self.load(&receipts, deliveries)).await
         {
-            return self.not_started(&error).await;
+            return self.not_started(&error, trial);
         }
 
         let mut refusal = None;
@@ -91,6 +130,29 @@ impl Worker {
                 Err(error) => {
                     refusal = Some(faults::UNDECODABLE.error(format!("its envelope is damaged: {error}")))
                 }
+            }
+        }
+        let may_stray = context.directory.has_guests() || deliveries[0].tenant().is_some();
+        if may_stray && refusal.is_none() && !relay::is_parcel(&route.address) {
+            match Box::pin(self.send_home(&route, &receipts, deliveries)).await {
+                Ok(None) => {}
+                Ok(Some(verdict)) => return verdict,
+                Err(error) if error.is(faults::TENANT_DISABLED) => {
+                    let wait =
+                        Class::Wait(context.entropy.jitter(context.wiring.settings.heartbeat * PUT_OFF));
+                    return self.failed(
+                        &route,
+                        &receipts,
+                        deliveries,
+                        &Failure::found(error, wait),
+                        time.now(),
+                    );
+                }
+                // The messages of a store that has been removed stay as they are.
+                Err(error) if error.is(faults::UNKNOWN_TENANT) && context.directory.lists(&context.site) => {
+                    refusal = Some(error)
+                }
+                Err(error) => return self.not_started(&error, trial),
             }
         }
         // A message that may crash the node is never in a batch, and nor is one that had expired when it began.
@@ -119,11 +181,15 @@ impl Worker {
             refusal = Some(faults::CRASHED_NODE.error(message));
         } else if tickets[0].company() == 1 {
             let outcomes = vec![(receipts[0], Outcome::Alone(first.stored.alone + 1))];
-            if let Err(error) =
-                context.store.commit(self.node, &[Effects { outcomes, ..Effects::default() }]).await
+            let marked = [Effects { outcomes, ..Effects::default() }];
+            if let Err(error) = Box::pin(context.guard(true, context.store.commit(self.node, &marked))).await
             {
-                return self.not_started(&error).await;
+                return self.not_started(&error, trial);
             }
+        }
+
+        if first.meta.causation.is_none() && first.meta.instance.is_none() && !time.finds_late(first) {
+            context.governor.saw_fresh_work();
         }
 
         let result = match refusal {
@@ -134,19 +200,56 @@ impl Worker {
                 execute(context, &route, deliveries, self.node, &receipts).await
             }
         };
+        if result.is_ok() {
+            trial.health = Health::Sound;
+        }
         match result {
             Ok(Executed { effects, sent: None, .. }) => Verdict::Pending(effects),
             Ok(Executed { effects, sent: Some(sent), .. }) => {
                 context.committed(std::slice::from_ref(&effects), &sent);
                 Verdict::Settled(Fate::Handled)
             }
-            Err(failure) => {
-                if matches!(failure.class, Class::Outage | Class::Interrupted) {
-                    context.stopping.run_until_cancelled(sleep(context.entropy.jitter(REST))).await;
+            Err(mut failure) => {
+                match failure.class {
+                    Class::Outage | Class::Interrupted => trial.rests = true,
+                    Class::Retry | Class::RetryAfter(_) if is_the_handlers(&failure) => {
+                        trial.health = Health::Failed(deliveries[0].id());
+                        // A batch is split instead, or one bad message would keep its circuit open.
+                        failure.class =
+                            trial.probe.filter(|_| deliveries.len() == 1).map_or(failure.class, Class::Wait);
+                    }
+                    _ => {}
                 }
                 self.failed(&route, &receipts, deliveries, &failure, time.now())
             }
         }
+    }
+
+    /// Has messages relayed that belong in another store. Returns `None` if they are at home.
+    async fn send_home(
+        &self,
+        route: &Route,
+        receipts: &[Receipt],
+        deliveries: &mut [Delivery],
+    ) -> Result<Option<Verdict>, Error> {
+        let (context, mut homes) = (&self.context, Vec::new());
+        for delivery in deliveries.iter() {
+            let instance = destined_for(&delivery.meta, delivery.name(), delivery.tenant());
+            homes.push(
+                context.directory.home(&context.site, instance, route.ancillary, delivery.tenant()).await?,
+            );
+        }
+        let strays = homes.iter().filter(|home| home.id != context.site.id).count();
+        if strays < homes.len() {
+            return Ok((strays > 0).then_some(Verdict::Settled(Fate::Split)));
+        }
+        let mut effects = Effects::default();
+        for ((delivery, home), receipt) in deliveries.iter_mut().zip(homes).zip(receipts) {
+            effects.letters.push(relay::forward(context, &home.name, delivery));
+            effects.outcomes.push((*receipt, Outcome::Done));
+            delivery.passed_over = true;
+        }
+        Ok(Some(Verdict::Pending(effects)))
     }
 
     async fn load(&self, receipts: &[Receipt], deliveries: &mut [Delivery]) -> Result<(), Error> {
@@ -156,14 +259,15 @@ impl Worker {
             .zip(deliveries)
             .filter(|(_, delivery)| delivery.stored.payload.is_none())
             .unzip();
-        for (delivery, payload) in large.into_iter().zip(self.context.store.load(&wanted).await?) {
+        let payloads = self.context.guard(false, self.context.store.load(&wanted)).await?;
+        for (delivery, payload) in large.into_iter().zip(payloads) {
             delivery.stored.payload =
                 Some(payload.ok_or_else(|| faults::CLAIM_LOST.error("a message is gone"))?);
         }
         Ok(())
     }
 
-    async fn not_started(&self, error: &Error) -> Verdict {
+    fn not_started(&self, error: &Error, trial: &mut Trial) -> Verdict {
         if error.is(faults::MEMBERSHIP_LOST) {
             return Verdict::MembershipLost;
         }
@@ -171,7 +275,7 @@ impl Worker {
         if error.is(faults::CLAIM_LOST) {
             return Verdict::Settled(Fate::Lost);
         }
-        self.context.stopping.run_until_cancelled(sleep(self.context.entropy.jitter(REST))).await;
+        trial.rests = true;
         Verdict::Settled(Fate::Again)
     }
 
@@ -184,12 +288,12 @@ impl Worker {
         failure: &Failure,
         now: Timestamp,
     ) -> Verdict {
-        let Context { monitor, entropy, .. } = &*self.context;
+        let Context { monitor, entropy, governor, wiring, .. } = &*self.context;
         if failure.fault == faults::MEMBERSHIP_LOST {
             return Verdict::MembershipLost;
         }
         let befalls_all = match failure.class {
-            Class::Snooze(_) | Class::Outage => true,
+            Class::Snooze(_) | Class::Wait(_) | Class::Outage => true,
             Class::Interrupted => deliveries.iter().all(|delivery| delivery.history().interruptions() < 2),
             Class::Retry | Class::RetryAfter(_) | Class::Permanent => false,
         };
@@ -197,7 +301,7 @@ impl Worker {
         if let Class::Snooze(_) = failure.class {
             monitor.count(Counter::Snoozed, deliveries.len());
         // The user did not ask for a definition's batches, so its faults count once, for the message at fault.
-        } else if !(splits && route.instances) {
+        } else if !(splits && route.internal) {
             let what = match deliveries {
                 [one] => format!("attempt {} at {:?} {}", one.attempt(), one.name(), one.id()),
                 _ => format!("a batch of {} {:?}", deliveries.len(), route.address.name),
@@ -217,6 +321,13 @@ impl Worker {
         let mut effects = Effects::default();
         for (receipt, delivery) in receipts.iter().zip(deliveries) {
             let mut outcome = route.policy.judge(failure, delivery.history(), now, entropy);
+            let put_off = wiring.settings.heartbeat * PUT_OFF;
+            if let Outcome::Retry { delay, .. } = &mut outcome
+                && (failure.class == Class::Retry && *delay < put_off)
+                && !governor.step_retries.allow(monitor)
+            {
+                *delay = entropy.jitter(put_off);
+            }
             if let Outcome::Dead { hold_key, .. } = &mut outcome {
                 // These would hold up their undo, the start of their instance, or its cancellation and its replies.
                 *hold_key &= !is_final_call(delivery)
@@ -225,13 +336,18 @@ impl Worker {
                 if failure.fault != faults::CALL_ABANDONED {
                     // The step of an instance has no effects but its commit.
                     let why = format!("was dead-lettered: {}", failure.text());
-                    tell_of_failure(delivery, why, !route.instances, &mut effects);
+                    tell_of_failure(delivery, why, !route.internal, &mut effects);
                 }
             }
             effects.outcomes.push((*receipt, outcome));
         }
         Verdict::Pending(effects)
     }
+}
+
+/// Whether it may say something about what the handler depends on.
+fn is_the_handlers(failure: &Failure) -> bool {
+    [faults::STEP_FAILED, faults::STEP_TIMED_OUT, faults::STEP_PANICKED].contains(&failure.fault)
 }
 
 /// Whether it is a call that must stay dead once it has died.

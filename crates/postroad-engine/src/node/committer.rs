@@ -26,7 +26,7 @@ impl Worker {
         let context = &self.context;
         let (mut ended, mut parts, mut backoff) = (Vec::new(), vec![group], Backoff::default());
         while let Some(mut part) = parts.pop() {
-            match context.store.commit(self.node, &part.effects).await {
+            match context.guard(true, context.store.commit(self.node, &part.effects)).await {
                 Ok(sent) => {
                     context.committed(&part.effects, &sent);
                     for (jobs, effects) in part.jobs.into_iter().zip(&part.effects) {
@@ -38,7 +38,7 @@ impl Worker {
                     return vec![(Vec::new(), Verdict::MembershipLost)];
                 }
                 // It may have committed; then the fence refuses the second try.
-                Err(error) if error.is(faults::STORE_UNAVAILABLE) => {
+                Err(error) if error.is(faults::STORE_UNAVAILABLE) || error.is(faults::STORE_BRAKED) => {
                     context.monitor.report("", &error);
                     sleep(backoff.next(context)).await;
                     parts.push(part);

@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use postroad_core::store::{Effects, Wake};
 use postroad_core::{Counter, NodeId, Result, after, limits};
-use tokio::sync::Semaphore;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
-use tokio_util::sync::CancellationToken;
 
-use super::attempt::{LOADED_BYTES, Verdict, Worker};
+use super::End;
+use super::attempt::{Trial, Verdict, Worker};
+use super::circuits::Circuits;
 use super::committer::Group;
 use super::fetcher::Fetcher;
 use super::heartbeat::{Heartbeat, Roster};
 use super::intake::{Answer, Request};
 use super::inventory::{Fate, Inventory, Job};
-use super::{End, upkeep};
+use super::stay::Stay;
 use crate::context::Context;
 
 const GROUPS_AT_ONCE: usize = 2;
@@ -31,7 +31,7 @@ const RECOMMIT: Duration = Duration::from_secs(1);
 const LAST_CALLS: Duration = Duration::from_secs(3);
 
 enum Event {
-    Ran { jobs: Vec<Job>, verdict: Verdict, took: Duration, company: usize },
+    Ran { jobs: Vec<Job>, verdict: Verdict, took: Duration, company: usize, trial: Trial, late: bool },
     Committed(Vec<(Vec<Job>, Verdict)>),
     Recommit(Vec<Job>, Effects),
     Answered(Request, Result<Answer>),
@@ -44,11 +44,16 @@ pub(super) struct Dispatcher {
     inventory: Inventory,
     tasks: JoinSet<Event>,
     fetcher: Fetcher,
+    circuits: Circuits,
+    /// Present in a guest.
+    stay: Option<Stay>,
     tick: Instant,
     /// Set once shutdown has begun.
     deadline: Option<Instant>,
 
     running: usize,
+    /// The running steps whose messages are overdue.
+    late: usize,
     /// The company that each running suspect allows.
     suspects: Vec<usize>,
     /// The last step to start ran alone. Until it has committed, any crash would be blamed on it.
@@ -61,8 +66,12 @@ pub(super) struct Dispatcher {
 impl Dispatcher {
     pub fn new(context: &Arc<Context>, node: NodeId) -> Self {
         let now = Instant::now();
+        let worker = Arc::new(Worker { context: context.clone(), node, turn: Default::default() });
         Self {
-            worker: Arc::new(Worker { context: context.clone(), node, loaded: Semaphore::new(LOADED_BYTES) }),
+            circuits: Circuits::new(context),
+            stay: (!context.site.is_main()).then(|| Stay::new(&worker)),
+            worker,
+            late: 0,
             context: context.clone(),
             inventory: Inventory::new(&context.wiring),
             tasks: JoinSet::new(),
@@ -78,12 +87,8 @@ impl Dispatcher {
         }
     }
 
-    pub async fn run(mut self, heartbeat: &mut Heartbeat, agents_stopped: CancellationToken) -> End {
+    pub async fn run(mut self, heartbeat: &mut Heartbeat) -> End {
         let context = self.context.clone();
-        self.in_background(agents_stopped.cancelled_owned());
-        self.in_background(upkeep::fire_timers(context.clone()));
-        self.in_background(upkeep::tidy(context.clone()));
-        self.in_background(upkeep::listen(context.clone(), self.worker.node));
         let mut alarm = std::pin::pin!(sleep(Duration::ZERO));
         let mut stopping = std::pin::pin!(context.stopping.cancelled());
         let end = loop {
@@ -119,7 +124,8 @@ impl Dispatcher {
         end
     }
 
-    fn in_background(&mut self, work: impl Future<Output = ()> + Send + 'static) {
+    /// Shutdown waits for it.
+    pub fn in_background(&mut self, work: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(async {
             work.await;
             Event::BackgroundEnded
@@ -139,19 +145,31 @@ impl Dispatcher {
             context.running.progress.fetch_add(1, Relaxed);
             self.inventory.shed(now);
         }
-        if let Some(deadline) = self.deadline {
-            if now >= deadline {
-                context.out_of_time.cancel();
-            }
-            if (self.inventory.is_empty() && self.tasks.is_empty()) || now >= deadline + LAST_CALLS {
-                return Err(End::Stopped);
-            }
+        if self.deadline.is_some_and(|deadline| now >= deadline) {
+            context.out_of_time.cancel();
         }
-        self.start_steps();
+        if self.inventory.is_draining() && self.inventory.is_empty() && self.tasks.is_empty()
+            || self.deadline.is_some_and(|deadline| now >= deadline + LAST_CALLS)
+        {
+            return Err(End::Stopped);
+        }
+        self.start_steps(now);
         self.start_commits();
         self.start_call(now);
+        if let Some(stay) = &mut self.stay
+            && stay.update(&mut self.inventory, self.fetcher.is_asking(), now)
+            && !self.inventory.is_draining()
+        {
+            self.inventory.drain();
+            heartbeat.drain();
+            self.tick = now;
+        }
+        let waits = |queue| self.inventory.has_waiting(queue) && self.circuits.admits(queue, now);
+        if self.late == 0 && self.fetcher.is_caught_up() && !(0..self.inventory.queue_count()).any(waits) {
+            self.context.signals.caught_up.notify_waiters();
+        }
         if let Some(probe) =
-            self.context.probe.as_ref().filter(|_| !self.fetcher.asking && self.inventory.is_idle())
+            self.context.probe.as_ref().filter(|_| !self.fetcher.is_asking() && self.inventory.is_idle())
         {
             probe.quiet.notify_one();
         }
@@ -159,18 +177,21 @@ impl Dispatcher {
     }
 
     fn next_alarm(&self, now: Instant) -> Instant {
-        let deadline = self.deadline.filter(|deadline| *deadline > now);
-        self.fetcher.next_alarm(now).min(deadline.map_or(self.tick, |deadline| deadline.min(self.tick)))
+        let turn_ends = self.stay.as_ref().and_then(|stay| stay.turn_ends);
+        let others = [self.deadline, turn_ends, self.circuits.next_probe(now)].into_iter().flatten();
+        others.filter(|at| *at > now).fold(self.fetcher.next_alarm(now).min(self.tick), Instant::min)
     }
 
-    fn start_steps(&mut self) {
+    fn start_steps(&mut self, now: Instant) {
         let queues = 0..self.inventory.queue_count();
         // A suspect goes first, and holds the others back until there is little enough company for it.
         let suspect = queues
             .clone()
             .find(|queue| self.inventory.peek(*queue).is_some_and(|t| t.company() < usize::MAX));
         for queue in suspect.into_iter().chain(queues) {
-            while let Some(company) = self.inventory.peek(queue).map(|ticket| ticket.company()) {
+            while let Some(company) = self.inventory.peek(queue).map(|ticket| ticket.company())
+                && self.circuits.admits(queue, now)
+            {
                 let allowed = self.suspects.iter().fold(company, |allowed, company| allowed.min(*company));
                 let uncommitted =
                     (company == 1 || self.solitary) && (self.committing > 0 || !self.pending.is_empty());
@@ -181,10 +202,12 @@ impl Dispatcher {
                 self.suspects.extend((company < usize::MAX).then_some(company));
                 let (worker, time) = (self.worker.clone(), self.fetcher.time.after_leaps(&self.context));
                 let jobs = self.inventory.start(queue, time.now());
+                let (mut trial, late) = (self.circuits.start(queue, now), time.finds_late(&jobs[0].delivery));
+                self.late += usize::from(late);
                 self.tasks.spawn(async move {
                     let started = Instant::now();
-                    let (jobs, verdict) = worker.attempt(jobs, time).await;
-                    Event::Ran { jobs, verdict, took: started.elapsed(), company }
+                    let (jobs, verdict) = worker.attempt(jobs, time, &mut trial).await;
+                    Event::Ran { jobs, verdict, took: started.elapsed(), company, trial, late }
                 });
             }
         }
@@ -208,7 +231,7 @@ impl Dispatcher {
     }
 
     fn start_call(&mut self, now: Instant) {
-        if let Some(request) =
+        while let Some(request) =
             self.fetcher.next(&self.context, &mut self.inventory, self.committing == 0, now)
         {
             let worker = self.worker.clone();
@@ -235,8 +258,9 @@ impl Dispatcher {
         let mut next = Some(first);
         while let Some(event) = next {
             match event.map_err(|error| End::Failed(format!("a task of the node ended: {error}")))? {
-                Event::Ran { jobs, verdict, took, company } => {
-                    self.running -= 1;
+                Event::Ran { jobs, verdict, took, company, trial, late } => {
+                    (self.running, self.late) = (self.running - 1, self.late - usize::from(late));
+                    self.circuits.end(jobs[0].ticket.queue, trial, Instant::now());
                     if let Some(at) = self.suspects.iter().position(|allowed| *allowed == company) {
                         self.suspects.swap_remove(at);
                     }
@@ -283,6 +307,7 @@ impl Dispatcher {
                 if fate == Fate::Handled {
                     let handled = || jobs.iter().filter(|job| !job.delivery.passed_over);
                     self.context.monitor.count(Counter::Handled, handled().count());
+                    self.context.governor.step_retries.succeeded(1);
                     self.context.probe.iter().for_each(|probe| {
                         handled().for_each(|job| probe.handled(job.ticket.turn, &job.delivery))
                     });

@@ -20,7 +20,8 @@ pub(super) struct Fetcher {
     node: NodeId,
     pub time: StoreTime,
     roster: Roster,
-    pub asking: bool,
+    asking: bool,
+    surveying: bool,
     mark: Option<String>,
     /// There may be news.
     woken: bool,
@@ -39,6 +40,8 @@ struct Times {
     rested: Instant,
     poll: Instant,
     survey: Instant,
+    /// When the last survey began, and once it has ended, when the next may.
+    surveyed: Instant,
     resume: Instant,
     rescan: Instant,
 }
@@ -50,19 +53,36 @@ impl Fetcher {
             time: StoreTime(Timestamp::default(), now),
             roster: Roster::default(),
             asking: false,
+            surveying: false,
             mark: None,
             woken: false,
             poll_due: true,
             resumed_last: true,
             backoff: Backoff::default(),
             fruitless_reads: 0,
-            at: Times { rested: now, poll: now, survey: now, resume: now, rescan: now + RESCAN },
+            at: Times {
+                rested: now,
+                poll: now,
+                survey: now,
+                surveyed: now,
+                resume: now,
+                rescan: now + RESCAN,
+            },
         }
     }
 
     pub fn next_alarm(&self, now: Instant) -> Instant {
-        let Times { rested, poll, survey, resume, .. } = self.at;
-        [rested, survey, resume].into_iter().filter(|at| *at > now).fold(poll, Instant::min)
+        let Times { rested, poll, survey, surveyed, resume, .. } = self.at;
+        [rested, survey.max(surveyed), resume].into_iter().filter(|at| *at > now).fold(poll, Instant::min)
+    }
+
+    pub fn is_asking(&self) -> bool {
+        self.asking || self.surveying
+    }
+
+    /// Whether it has read all that it has heard of.
+    pub fn is_caught_up(&self) -> bool {
+        !self.is_asking() && !self.woken
     }
 
     /// Takes in the time, and what the node has been woken for.
@@ -111,14 +131,20 @@ impl Fetcher {
             return None;
         }
         inventory.begin_call();
-        let request = match inventory.owed(now) {
+        // A survey's answer must not name a slot that has been given up since.
+        let request = match inventory.owed(now, !self.surveying) {
             Some(owed) => owed,
             None if inventory.is_draining() => return None,
-            None if now >= self.at.survey => {
-                self.at.survey = now + context.wiring.settings.heartbeat * 5;
+            None if !self.surveying && now >= self.at.survey.max(self.at.surveyed) => {
+                self.at.survey = now + context.entropy.jitter(context.wiring.settings.heartbeat * 5);
+                (self.at.surveyed, self.surveying) = (now, true);
                 let leaving = self.roster.nodes.iter().filter(|(_, standing)| *standing != Standing::Active);
-                Request::Survey(leaving.map(|(node, _)| *node).chain(self.roster.quiet.clone()).collect())
+                return Some(Request::Survey(
+                    leaving.map(|(node, _)| *node).chain(self.roster.quiet.clone()).collect(),
+                ));
             }
+            // The first read is to cover the slots too, and a store that fails gets one call at a time.
+            None if self.surveying && (self.mark.is_none() || self.backoff.0 > 0) => return None,
             None if self.resumed_last => {
                 self.read(inventory, quiet).or_else(|| self.resume(inventory, now))?
             }
@@ -156,7 +182,7 @@ impl Fetcher {
         (request, answer): (Request, Result<Answer>),
         now: Instant,
     ) -> Result<(), End> {
-        self.asking = false;
+        *if matches!(request, Request::Survey(_)) { &mut self.surveying } else { &mut self.asking } = false;
         let answer = match answer {
             Ok(answer) => answer,
             Err(error) if error.is(faults::MEMBERSHIP_LOST) => return Err(End::Lost),
@@ -195,6 +221,9 @@ impl Fetcher {
                 self.at.resume = self.at.resume.min(after(next.unwrap_or(Duration::MAX)));
             }
             (_, Answer::Surveyed(survey)) => {
+                // However often nodes come and go, surveys take a third of the time at most.
+                self.at.surveyed =
+                    now + ((now - self.at.surveyed) * 2).min(context.wiring.settings.heartbeat / 4);
                 if !survey.settled {
                     self.at.survey = self.at.survey.min(now + context.wiring.settings.heartbeat / 2);
                 }
@@ -208,8 +237,8 @@ impl Fetcher {
                     context.wake(Wake::NODES);
                 }
             }
-            (Request::GiveUp(_), Answer::Done) => context.store.announce(Wake::NODES),
-            (_, Answer::Done) => context.store.announce(Wake::MESSAGES),
+            (Request::GiveUp(_), Answer::Done) => context.announce(Wake::NODES),
+            (_, Answer::Done) => context.announce(Wake::MESSAGES),
         }
         Ok(())
     }

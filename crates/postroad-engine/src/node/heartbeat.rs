@@ -14,12 +14,14 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::End;
 use super::detector::Detector;
+use super::visit::Host;
 use crate::agents::Confirmed;
 use crate::context::Context;
+use crate::latest::Latest;
 use crate::wiring::{Route, Settings};
 
 /// How long leaving may take, so that shutdown ends even when the store is silent.
-const LEAVING: Duration = Duration::from_secs(2);
+pub(super) const LEAVING: Duration = Duration::from_secs(2);
 
 /// The handlers that are running, with their deadlines.
 #[derive(Default)]
@@ -56,7 +58,7 @@ pub(super) struct Roster {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Order {
+pub(super) enum Order {
     Beat,
     Drain,
     Leave,
@@ -67,11 +69,12 @@ pub(super) struct Heartbeat {
     pub roster: watch::Receiver<Roster>,
     /// Until when no other node can have evicted this one, less a margin in which to stand down.
     pub confirmed: Arc<Confirmed>,
-    orders: watch::Sender<Order>,
+    pub orders: watch::Sender<Order>,
 }
 
 impl Heartbeat {
-    pub fn start(context: &Arc<Context>, node: NodeId) -> Result<Self> {
+    pub fn start(context: &Arc<Context>, host: &Host) -> Result<Self> {
+        let node = host.node;
         let ((report, roster), (orders, ordered)) =
             (watch::channel(Roster::default()), watch::channel(Order::Beat));
         let (pulse, confirmed) = (context.store.pulse(node), Arc::new(Confirmed::default()));
@@ -80,6 +83,7 @@ impl Heartbeat {
             node,
             pulse,
             report,
+            for_visits: host.roster.clone(),
             detector: Detector::default(),
             next_verdict: None,
             confirmed: confirmed.clone(),
@@ -125,6 +129,7 @@ struct Beating {
     node: NodeId,
     pulse: Box<dyn Pulse>,
     report: watch::Sender<Roster>,
+    for_visits: Arc<Latest<Roster>>,
     detector: Detector,
     /// When the most silent member's time is up.
     next_verdict: Option<Instant>,
@@ -152,8 +157,10 @@ impl Beating {
             }
             // Short enough that a silent connection is replaced before others lose patience.
             let beaten = timeout_at(after(node_timeout / 3), self.beat(order == Order::Drain)).await;
-            match beaten.unwrap_or_else(|_| Err(faults::STORE_UNAVAILABLE.error("the store did not answer")))
-            {
+            let beaten =
+                beaten.unwrap_or_else(|_| Err(faults::STORE_UNAVAILABLE.error("the store did not answer")));
+            self.context.governor.main_is_down.set(beaten.is_err());
+            match beaten {
                 Ok(()) if self.report.borrow().end.is_some() => return,
                 Ok(()) if std::mem::replace(&mut announced, order) != order => {
                     self.context.store.announce(Wake::NODES)
@@ -225,6 +232,10 @@ impl Beating {
                     .for_each(|node| node.1 = Standing::Gone);
             }
         }
+        let members = roster.nodes.iter().filter(|(_, standing)| standing.is_member()).count();
+        self.context.governor.nodes.store(members, Relaxed);
+        self.context.store.divide(members);
+        self.for_visits.set(roster.clone());
         self.report.send_if_modified(|known| std::mem::replace(known, roster) != *known);
         Ok(())
     }

@@ -1,13 +1,14 @@
 //! The calls that bring work to a node and take it away. They run one at a time, which keeps the moves, the
-//! resumes and the reads of a key in order.
+//! resumes and the reads of a key in order. Only a survey, which takes longer, runs beside the others.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use postroad_core::store::*;
-use postroad_core::{Lane, NodeId, Result};
+use postroad_core::{Lane, NodeId, Result, lock};
 
 use super::attempt::Worker;
 use super::balance::{self, Candidate};
+use crate::context::Context;
 use crate::wiring::handler_lane;
 
 #[derive(Debug)]
@@ -39,6 +40,27 @@ pub(super) struct Survey {
 
 impl Worker {
     pub async fn ask(&self, request: &Request) -> Result<Answer> {
+        let is_intake = matches!(request, Request::Survey(_) | Request::Resume(_) | Request::Read(_));
+        if is_intake && !self.context.site.is_main() {
+            self.context.stopping.run_until_cancelled(self.wait_for_turn()).await;
+        }
+        // A read claims, but may well find nothing to write.
+        let writes = matches!(request, Request::MoveAside(_) | Request::Release(_) | Request::GiveUp(_));
+        self.context.guard(writes, self.call(request)).await
+    }
+
+    async fn wait_for_turn(&self) {
+        let Context { governor, site, .. } = &*self.context;
+        governor.main_is_down.other_than(&true).await;
+        let has_turn = lock(&self.turn).as_ref().is_some_and(|turn| !turn.is_over());
+        if site.location().is_some() && site.brake_wait().is_zero() && !has_turn {
+            // It keeps the last until the next comes, since it is still at work on what it read then.
+            let turn = governor.turn().await;
+            *lock(&self.turn) = Some(turn);
+        }
+    }
+
+    async fn call(&self, request: &Request) -> Result<Answer> {
         let store = &self.context.store;
         match request {
             Request::MoveAside(moves) => store.move_aside(moves).await.map(|()| Answer::Done),

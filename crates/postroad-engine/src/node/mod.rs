@@ -1,11 +1,12 @@
 //! A node: one run of a process, from joining to leaving.
 //!
 //! The supervisor here owns one membership at a time. A membership has a heartbeat, a coordinator that owns the
-//! agents, and a dispatcher that owns every other task.
+//! agents, and a dispatcher that owns every other task. One of those is the keeper, which visits the other stores.
 //! A node that loses its membership stops all of that and joins anew.
 
 mod attempt;
 mod balance;
+mod circuits;
 mod committer;
 mod detector;
 mod dispatcher;
@@ -13,14 +14,19 @@ mod fetcher;
 mod heartbeat;
 mod intake;
 mod inventory;
+mod keeper;
+mod outline;
+mod scheduler;
+mod stay;
 mod upkeep;
+mod visit;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use heartbeat::Running;
-use postroad_core::store::{Outlook, StoreKind, Wake};
+use postroad_core::store::{MAIN, Outlook, StoreKind, Wake};
 use postroad_core::{Error, Fault, NodeId, Result, faults, lock};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
@@ -29,6 +35,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::dispatcher::Dispatcher;
 use self::heartbeat::Heartbeat;
+use self::visit::Host;
 use crate::agents::Coordinator;
 use crate::context::Context;
 use crate::{Bus, Mode};
@@ -59,7 +66,10 @@ pub(crate) struct Backoff(u32);
 impl Backoff {
     pub fn next(&mut self, context: &Context) -> Duration {
         self.0 = (self.0 + 1).min(6);
-        context.entropy.jitter(Duration::from_millis(25 << self.0))
+        let soon = context.governor.call_retries.allow(&context.monitor);
+        let wait =
+            if soon { Duration::from_millis(25 << self.0) } else { context.wiring.settings.heartbeat * 3 };
+        context.entropy.jitter(wait).max(context.site.brake_wait())
     }
 }
 
@@ -68,6 +78,12 @@ impl Node {
         let (id, joins) = (context.entropy.node_id(), context.wiring.settings.mode != Mode::SendOnly);
         // A harness has done so, and starts many nodes.
         if context.probe.is_none() && joins {
+            if let Some(name) = context.store.identify(Some(MAIN)).await?.filter(|name| name != MAIN) {
+                let message =
+                    format!("this is the store {name:?} of another main store: start the node on that one");
+                return Err(faults::WRONG_STORE.error(message));
+            }
+            context.directory.refresh().await?;
             crate::instances::schedules::declare(&context).await?;
             context.agency.start(&context.wiring);
         }
@@ -86,7 +102,7 @@ impl Node {
                 Err(error) => context.monitor.report("", error),
             }
             if context.probe.is_none() {
-                context.store.close().await;
+                context.directory.close().await;
             }
             report.send_replace(result.err().map(|error| (error.fault(), error.message().to_owned())));
         });
@@ -99,9 +115,37 @@ impl Node {
     }
 
     /// Waits until nothing that this node can handle is ready, running on any node, or waiting for a retry.
-    /// Delayed messages, paused queues and keys held by dead letters do not count.
+    /// Delayed messages, paused queues and keys held by dead letters do not count. It looks in every store, so it
+    /// is for tests and tools.
     pub async fn until_idle(&self) -> Result<()> {
-        self.until(|outlook| !outlook.busy && !outlook.retrying).await.map(drop)
+        let (context, idle) = (&self.bus.0, |outlook: &Outlook| !outlook.busy && !outlook.retrying);
+        // Work may pass from a store that is yet to be looked at to one that has been.
+        let mut clean_passes = 0;
+        while clean_passes < 2 {
+            self.until(idle).await?;
+            let register = context.directory.register();
+            if register.guests.is_empty() || context.stopping.is_cancelled() {
+                break;
+            }
+            clean_passes += 1;
+            let lanes = context.wiring.lanes(&lock(&context.paused));
+            for site in
+                register.guests.values().filter(|s| s.location().is_none() || register.active.contains(&s.id))
+            {
+                let looked = async {
+                    let there = context.at(site).await?;
+                    there.guard(false, there.store.outlook(&lanes)).await
+                };
+                match looked.await {
+                    Ok(outlook) if idle(&outlook) => continue,
+                    Err(error) if !error.is_transient() => return Err(error),
+                    _ => clean_passes = 0,
+                }
+                sleep(Duration::from_millis(20).max(site.brake_wait())).await;
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Runs until the process gets Ctrl-C or SIGTERM and then shuts down, or until the node fails.
@@ -200,7 +244,8 @@ fn replaced() -> Error {
 
 async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<()> {
     loop {
-        let mut heartbeat = Heartbeat::start(context, id)?;
+        let host = Host { node: id, roster: Arc::default(), outline: Arc::default() };
+        let mut heartbeat = Heartbeat::start(context, &host)?;
         let (mut coordinator, agents_stopped) = (JoinSet::new(), CancellationToken::new());
         if context.probe.is_none() {
             let confirmed = heartbeat.confirmed.clone();
@@ -208,9 +253,18 @@ async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<()> {
         } else {
             agents_stopped.cancel();
         }
+        let mut dispatcher = Dispatcher::new(context, id);
+        dispatcher.in_background(agents_stopped.cancelled_owned());
+        dispatcher.in_background(scheduler::fire_timers(context.clone()));
+        dispatcher.in_background(upkeep::tidy(context.clone(), context.site.clone()));
+        dispatcher.in_background(upkeep::listen(context.clone(), id));
+        if context.probe.is_none() {
+            dispatcher.in_background(upkeep::gauge(context.clone()));
+            dispatcher.in_background(keeper::keep(context.clone(), host));
+        }
         let end = tokio::select! {
             biased;
-            end = Dispatcher::new(context, id).run(&mut heartbeat, agents_stopped) => end,
+            end = dispatcher.run(&mut heartbeat) => end,
             Some(Err(error)) = coordinator.join_next() => End::Failed(format!("the coordinator ended: {error}")),
         };
         coordinator.shutdown().await;

@@ -1,95 +1,142 @@
 //! The work that a node does in the background. Each loop paces itself by how long the store took.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad_core::store::Wake;
 use postroad_core::{Counter, NodeId, Result, after, faults};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::Backoff;
 use crate::context::Context;
 use crate::deploys;
+use crate::tenants::Site;
 
+/// How many records of each kind are removed at once. Beside fresh work it is the least, and one more for each
+/// message that the node has handled since the last batch, so that clean-up keeps up with any load.
 const BATCH: usize = 1_000;
-/// Timers that fire later than this are a fault.
-const OVERDUE: Duration = Duration::from_secs(60);
+const LEAST_BATCH: usize = 50;
 /// A transaction that is older than this is reported for holding back vacuum.
 const PINNING: Duration = Duration::from_secs(600);
+/// A smaller index is never rebuilt.
+const SWOLLEN_BYTES: u64 = 16 << 20;
+/// Counting a store's messages takes at most this part of the time.
+const GAUGE_PACE: u32 = 50;
 
-/// The scheduler: sleeps until the next timer is due, or an earlier one is announced.
-pub(super) async fn fire_timers(context: Arc<Context>) {
-    let mut backoff = Backoff::default();
-    while !context.stopping.is_cancelled() {
-        let started = Instant::now();
-        let wait = match context.store.fire(BATCH).await {
-            Ok(fired) => {
-                backoff = Backoff::default();
-                context.monitor.count(Counter::TimersFired, fired.count);
-                context.wake(if fired.count > 0 { Wake::MESSAGES } else { Wake::NONE });
-                if fired.late > OVERDUE && context.probe.is_none() {
-                    let message = format!("timers are firing {} s late", fired.late.as_secs());
-                    context.monitor.report("", &faults::TIMERS_OVERDUE.error(message));
-                }
-                match fired.next {
-                    // Another node is firing them, or a transaction is cancelling one.
-                    Some(Duration::ZERO) if fired.count == 0 => Duration::from_millis(100),
-                    next => next.unwrap_or(Duration::MAX),
-                }
-                .min(context.poll_interval())
+/// Removes a store's records whose time is up, and reports what an operator should know.
+pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
+    let heartbeat = main.wiring.settings.heartbeat;
+    let usual = || {
+        if site.location().is_some() {
+            (heartbeat * 15).max(site.interval(Duration::ZERO) * 10)
+        } else {
+            heartbeat * 15
+        }
+    };
+    let mut wait = if site.location().is_some() { usual() } else { heartbeat };
+    while main.stopping.run_until_cancelled(sleep(main.entropy.jitter(wait))).await.is_some() {
+        wait = usual();
+        if main.serves(&site) {
+            let tidied = async {
+                let context = main.at(&site).await?;
+                wait *= context.sharers();
+                round(&context, after(heartbeat * 15)).await
+            };
+            match main.stopping.run_until_cancelled(tidied).await {
+                Some(Ok(true)) => wait = heartbeat,
+                Some(Err(error)) => main.monitor.report(&site.name, &error),
+                _ => {}
             }
-            Err(error) => {
-                context.monitor.report("", &error);
-                backoff.next(&context)
-            }
-        };
-        // A backlog gets at most half of the time, and a stream of new timers one query in a few milliseconds.
-        let (due, paced) = (after(wait), after(started.elapsed().clamp(Duration::from_millis(2), OVERDUE)));
-        let woken = async {
-            tokio::select! {
-                biased;
-                () = context.signals.scheduler.notified() => {}
-                () = sleep_until(due) => {}
-            }
-            sleep_until(paced).await;
-        };
-        context.stopping.run_until_cancelled(woken).await;
-    }
-}
-
-/// Removes records whose time is up, and reports what an operator should know.
-pub(super) async fn tidy(context: Arc<Context>) {
-    let heartbeat = context.wiring.settings.heartbeat;
-    let mut wait = heartbeat;
-    while context.stopping.run_until_cancelled(sleep(context.entropy.jitter(wait))).await.is_some() {
-        wait = heartbeat * 15;
-        if let Err(error) =
-            round(&context, after(wait)).await.map(|more| wait = if more { heartbeat } else { wait })
-        {
-            context.monitor.report("", &error);
         }
     }
 }
 
 /// Returns whether there is more to remove.
-async fn round(context: &Context, deadline: Instant) -> Result<bool> {
+async fn round(context: &Arc<Context>, deadline: Instant) -> Result<bool> {
     // In a test harness, a type that is held back has no handler on purpose.
     if context.probe.is_none() {
-        for (subject, error) in deploys::unserved(&*context.store).await? {
+        let main = (!context.site.is_main()).then(|| &*context.main().store);
+        for (subject, error) in job(context, deploys::unserved(&*context.store, main)).await?.0 {
             context.monitor.report(&subject, &error);
         }
-        if let Some(session) = context.store.pinned_by(PINNING).await? {
+        if let Some(session) = job(context, context.store.pinned_by(PINNING)).await?.0 {
             context.monitor.report("", &faults::HORIZON_PINNED.error(session));
         }
     }
-    while Instant::now() < deadline && !context.stopping.is_cancelled() {
-        let started = Instant::now();
-        if context.store.sweep(BATCH).await? < BATCH {
-            return Ok(false);
+    let mut before = context.monitor.counted(Counter::Handled);
+    while Instant::now() < deadline {
+        let now = context.monitor.counted(Counter::Handled);
+        let handled = (now - std::mem::replace(&mut before, now)) as usize;
+        let batch = if context.is_wary() { BATCH.min(LEAST_BATCH + handled) } else { BATCH };
+        let (removed, took) = job(context, context.store.sweep(batch)).await?;
+        if removed < batch {
+            return rebuild_index(context).await;
         }
-        context.stopping.run_until_cancelled(sleep(started.elapsed() * 4)).await;
+        sleep(if context.governor.on { took * 4 * context.sharers() } else { Duration::ZERO }).await;
     }
     Ok(true)
+}
+
+/// Returns whether it rebuilt one, and so may find another.
+async fn rebuild_index(context: &Context) -> Result<bool> {
+    if !context.tends(&context.site) || context.store.usage().strained {
+        return Ok(false);
+    }
+    let Some(index) = job(context, context.store.rebuild_index(SWOLLEN_BYTES)).await?.0 else {
+        return Ok(false);
+    };
+    context.monitor.count(Counter::IndexesRebuilt, 1);
+    tracing::info!(target: "postroad", store = context.site.name, index, "rebuilt a swollen index");
+    Ok(true)
+}
+
+/// Makes a call in the background lane. Also returns how long it took.
+async fn job<T>(context: &Context, call: impl Future<Output = Result<T>>) -> Result<(T, Duration)> {
+    context.governor.main_is_down.other_than(&true).await;
+    let (result, took) = context.governor.in_background(context.guard(false, call)).await;
+    Ok((result?, took))
+}
+
+/// The sweeper: reads the depths of the stores that this node tends, one at a time, spread across the period.
+pub(super) async fn gauge(main: Arc<Context>) {
+    let Some(period) = main.wiring.settings.gauge_period else { return };
+    // For each store, when it was read and how long that took.
+    let mut read = BTreeMap::<String, (Instant, Duration)>::new();
+    let sweeping = async {
+        loop {
+            let register = main.directory.register();
+            let sites = Vec::from_iter(
+                [&main.site].into_iter().chain(register.guests.values()).filter(|site| main.tends(site)),
+            );
+            for (name, _) in read.extract_if(.., |name, _| sites.iter().all(|site| site.name != *name)) {
+                main.monitor.set_depths(&name, None);
+            }
+            if sites.is_empty() {
+                sleep(period).await;
+            }
+            for site in &sites {
+                sleep(period / sites.len() as u32).await;
+                // Rounded to whole sweeps.
+                let rest =
+                    |took: Duration| site.interval(period).max(took * GAUGE_PACE).saturating_sub(period);
+                let braked = site.brake.as_ref().is_some_and(|brake| brake.since().is_some());
+                if braked || read.get(&site.name).is_some_and(|(at, took)| at.elapsed() < rest(*took)) {
+                    continue;
+                }
+                let depths = async {
+                    let context = main.at(site).await?;
+                    job(&context, context.store.depths()).await
+                };
+                let depths = depths.await.inspect_err(|error| main.monitor.report(&site.name, error)).ok();
+                read.insert(
+                    site.name.clone(),
+                    (Instant::now(), depths.as_ref().map_or(Duration::ZERO, |(_, took)| *took)),
+                );
+                main.monitor.set_depths(&site.name, depths.map(|(depths, _)| depths));
+            }
+        }
+    };
+    main.stopping.run_until_cancelled(sweeping).await;
 }
 
 /// Passes other processes' notifications on, and listens again whenever that stops.

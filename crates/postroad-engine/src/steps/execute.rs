@@ -12,6 +12,7 @@ use tracing::Instrument;
 
 use super::{Class, Delivery, Failure, Next, Result, Step};
 use crate::context::Context;
+use crate::tenants::relay;
 use crate::testing::Probe;
 use crate::wiring::Route;
 
@@ -48,11 +49,13 @@ pub(crate) async fn execute(
                 if failure.class == Class::Retry && reruns < CONFLICT_RERUNS && failure.is_conflict() =>
             {
                 context.monitor.report(&route.address.name, &faults::CONFLICT.error(failure.text()));
-                tokio::time::sleep(context.entropy.jitter(Duration::from_millis(1 << reruns))).await;
+                let soon = context.governor.step_retries.allow(&context.monitor);
+                let pause = Duration::from_millis(1 << if soon { reruns } else { CONFLICT_RERUNS });
+                tokio::time::sleep(context.entropy.jitter(pause)).await;
                 reruns += 1;
             }
             // Another step is getting on with the instance, which is no failure of this message's.
-            Err(failure) if route.instances && deliveries.len() == 1 && failure.fault == faults::CONFLICT => {
+            Err(failure) if route.internal && deliveries.len() == 1 && failure.fault == faults::CONFLICT => {
                 return Err(Failure { class: Class::Outage, ..failure });
             }
             result => return result,
@@ -65,7 +68,7 @@ async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
     let delivery = step.delivery();
     let span = tracing::info_span!(target: "postroad", "step", r#type = delivery.name(), id = %delivery.id());
     let deadline = after(route.policy.timeout);
-    let middleware = if route.instances { &[][..] } else { &context.wiring.middleware };
+    let middleware = if route.internal { &[][..] } else { &context.wiring.middleware };
     let next = Next { middleware, handler: &*route.call };
     let stopped = {
         let _watched = context.running.watch(deadline, route);
@@ -90,13 +93,24 @@ async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
             return Err(Failure::found(error, Class::Retry));
         }
     }
-    if !(route.instances || step.output.replied) {
+    if !(route.internal || step.output.replied) {
         for asker in step.deliveries.iter().filter_map(Delivery::asker) {
             let why = "was committed by middleware, with no reply from its handler".into();
             asker.answer(Err(Unanswered { why, ran: true }), &mut step.output.effects);
         }
     }
-    step.output.refused.take().map_or(Ok(()), |error| Err(Failure::found(error, Class::Permanent)))
+    if let Some(error) = step.output.refused.take() {
+        return Err(Failure::found(error, Class::Permanent));
+    }
+    let (own, letters) = (step.deliveries[0].tenant(), &step.output.effects.letters);
+    let tenants = letters.iter().filter_map(|letter| letter.envelope.tenant.as_deref());
+    for other in tenants.filter(|tenant| Some(*tenant) != own) {
+        Box::pin(context.directory.look_up(other)).await.map_err(|error| {
+            let class = if error.is_transient() { Class::Outage } else { Class::Permanent };
+            Failure::found(error, class)
+        })?;
+    }
+    Ok(())
 }
 
 pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> &str {
@@ -111,6 +125,7 @@ async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<E
         return std::future::pending().await;
     }
     let mut effects = std::mem::take(&mut step.output.effects);
+    relay::confine(&step.context, &mut effects.letters);
     effects.outcomes = receipts.iter().map(|receipt| (*receipt, Outcome::Done)).collect();
     step.deliveries.iter_mut().for_each(|delivery| delivery.passed_over = false);
     for (index, outcome) in step.output.passed_over.drain(..) {
@@ -120,12 +135,12 @@ async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<E
     let Some(transaction) = step.transaction().take() else {
         return Ok(Executed { effects, sent: None, reply });
     };
-    match transaction.commit(node, std::slice::from_ref(&effects)).await {
+    match step.context.guard_commit(transaction.commit(node, std::slice::from_ref(&effects))).await {
         Ok(sent) => {
             step.output.tell(&step.context.monitor);
             Ok(Executed { effects, sent: Some(sent), reply })
         }
-        Err(error) if error.is_transient() && !error.is(faults::CONFLICT) => {
+        Err(error) if error.is_outage() => {
             let class = store_failure(error.fault());
             Err(Failure::found(error, class))
         }
@@ -134,9 +149,9 @@ async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<E
     }
 }
 
-/// A full store can stay full for any number of runs, and the handler is never the one to mend it.
+/// A full or braked store can stay so for any number of runs, and the handler is never the one to mend it.
 fn store_failure(fault: &Fault) -> Class {
-    if fault == faults::STORE_FULL { Class::Outage } else { Class::Interrupted }
+    if fault == faults::STORE_UNAVAILABLE { Class::Interrupted } else { Class::Outage }
 }
 
 /// Ends a failed step's transaction, and finds out whether the store is to blame.
@@ -159,7 +174,8 @@ async fn roll_back(step: &mut Step, mut failure: Failure) -> Failure {
         failure.fault = named.unwrap_or(if outage { faults::STORE_UNAVAILABLE } else { failure.fault });
     }
     if outage {
-        failure.class = if step.kept_waiting { Class::Outage } else { store_failure(failure.fault) };
+        let lasting = step.kept_waiting || failure.fault == faults::STORE_FULL;
+        failure.class = if lasting { Class::Outage } else { Class::Interrupted };
     }
     failure
 }

@@ -21,6 +21,8 @@ pub(crate) enum Class {
     Retry,
     RetryAfter(Duration),
     Snooze(Duration),
+    /// Something that the message needs is away, so it spends no attempt.
+    Wait(Duration),
     Permanent,
     /// The store failed, not the message.
     Outage,

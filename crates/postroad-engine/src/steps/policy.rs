@@ -101,7 +101,9 @@ impl Policy {
         entropy: &Entropy,
     ) -> Outcome {
         let delay = match failure.class {
-            Class::Snooze(delay) => return Outcome::Retry { delay, history: history.clone() },
+            Class::Snooze(delay) | Class::Wait(delay) => {
+                return Outcome::Retry { delay, history: history.clone() };
+            }
             Class::Outage => return Outcome::Retry { delay: Duration::ZERO, history: history.clone() },
             // While the store is away this outcome cannot be written, so each outage counts once.
             Class::Interrupted if history.interruptions() < FREE_INTERRUPTIONS => {

@@ -56,6 +56,12 @@ impl Step {
         }
     }
 
+    /// The name of the store that its transaction opens in: `main`, that of a tenant store, or `app/name` for an
+    /// ancillary one.
+    pub fn store(&self) -> &str {
+        &self.context.site.name
+    }
+
     /// Whether the store is a database of the sqlx type `DB`.
     pub fn uses<DB: sqlx::Database>(&self) -> bool {
         match self.context.store.kind() {
@@ -77,7 +83,7 @@ impl Step {
     pub async fn connection<C: 'static>(&mut self) -> Result<&mut C, Error> {
         if self.transaction().is_none() {
             self.kept_waiting = true;
-            let begun = self.context.store.begin().await;
+            let begun = self.context.guard(false, self.context.store.begin()).await;
             self.kept_waiting = begun.as_ref().is_err_and(Error::is_transient);
             *self.transaction() = Some(begun?);
         }

@@ -50,7 +50,7 @@ impl Change {
         if matched > 0 && !consent.dry_run {
             console.confirm(format!("{verb} {}", some(matched)), consent.yes).await?;
             if let Err(error) = self.in_batches(store, &targets, matched, &mut changed).await {
-                say(format!("{past} {} in {} before an error", some(changed), console.store));
+                say(format!("{past} {} in {} before an error", some(changed), console.place()));
                 return Err(error);
             }
         }

@@ -8,7 +8,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use postroad_core::store::StoreKind;
+use postroad_core::store::{MAIN, StoreKind};
 use postroad_core::{Error, faults};
 use postroad_engine::Bus;
 use postroad_stores::StoreOptions;
@@ -48,10 +48,22 @@ pub(super) fn exit_status(result: Result) -> ExitCode {
 /// What the user chose for every command.
 pub(crate) struct Console {
     pub(crate) store: StoreOptions,
+    /// The tenant store that the command works in.
+    pub(crate) guest: Option<String>,
     pub(crate) json: bool,
 }
 
 impl Console {
+    pub(crate) fn in_store(&self, name: &str) -> Self {
+        Self { store: self.store.clone(), guest: (name != MAIN).then(|| name.into()), json: self.json }
+    }
+
+    /// Where the command works, in words.
+    pub(crate) fn place(&self) -> String {
+        let guest = self.guest.as_ref().map(|name| format!("the tenant store {name:?} of "));
+        format!("{}{}", guest.unwrap_or_default(), self.store)
+    }
+
     /// The store, unless it would be gone with this process.
     pub(crate) fn lasting_store(&self) -> Result<StoreOptions> {
         if self.store.kind()? == StoreKind::Memory {
@@ -68,16 +80,17 @@ impl Console {
 
     /// Tells what was done, and to which store.
     pub(crate) fn done(&self, sentence: impl Display, mut data: serde_json::Value) -> Result {
-        say(format!("{sentence} in {}", self.store));
+        say(format!("{sentence} in {}", self.place()));
         if let Some(fields) = data.as_object_mut() {
             fields.insert("store".into(), self.store.to_string().into());
+            fields.extend(self.guest.clone().map(|name| ("tenant_store".into(), name.into())));
         }
         if self.json { print_json(&data) } else { Ok(()) }
     }
 
     /// Asks whether to do `action`, unless the answer came as `--yes`.
     pub(crate) async fn confirm(&self, action: impl Display, yes: bool) -> Result {
-        self.confirm_in(&self.store, action, yes).await
+        self.confirm_in(self.place(), action, yes).await
     }
 
     pub(crate) async fn confirm_in(&self, place: impl Display, action: impl Display, yes: bool) -> Result {

@@ -1,6 +1,6 @@
 //! The command line: its arguments, and which file runs each command.
 //!
-//! Only `send` and `migrate` create or migrate a store. All output goes through [`Console`].
+//! Only `send`, `tenants add` and `migrate` create or migrate a store. All output goes through [`Console`].
 
 mod bench;
 mod bulk;
@@ -12,6 +12,7 @@ mod instances;
 mod listing;
 mod migrate;
 mod peek;
+mod place;
 mod queues;
 mod removals;
 mod schedules;
@@ -19,16 +20,18 @@ mod selection;
 mod send;
 mod status;
 mod subscriptions;
+mod tenants;
 mod text;
 
 use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use postroad_core::store::InstanceKind;
+use postroad_core::store::{InstanceKind, MAIN, Wake};
 use postroad_engine::Bus;
 use postroad_stores::StoreOptions;
 
 use self::console::{Console, Result};
+use self::place::Place;
 
 /// The whole `postroad` command line. It can also be one subcommand of your own.
 #[derive(Debug, Parser)]
@@ -105,7 +108,7 @@ impl Cli {
 /// }
 /// ```
 #[derive(Debug)]
-pub struct Command(Box<Action>);
+pub struct Command(Box<Action>, Box<Place>);
 
 #[derive(Debug, Subcommand)]
 enum Action {
@@ -113,10 +116,13 @@ enum Action {
     Send(Box<send::SendFile>),
     #[command(flatten)]
     Operate(Operation),
+    /// Add, list, disable or remove tenants
+    #[command(subcommand)]
+    Tenants(tenants::Tenants),
     /// Repair fencing tokens after a restore
     #[command(subcommand)]
     Tokens(cluster::tokens::Tokens),
-    /// Create the store, or bring its schema up to date
+    /// Create the store, or bring its schema up to date, and those of its tenants
     Migrate(migrate::Migrate),
     /// Say what a fault means and what to do about it
     Explain(explain::Explain),
@@ -134,7 +140,7 @@ enum Operation {
     /// List, show, replay or purge dead letters
     #[command(subcommand)]
     Dlq(dlq::Dlq),
-    /// Pause, resume or purge a queue
+    /// Pause, resume, limit or purge a queue
     #[command(subcommand)]
     Queues(queues::Queues),
     /// List or retire subscriptions
@@ -164,12 +170,13 @@ impl Command {
     ///
     /// The status is 0 if it is done, 1 if it failed, and 2 for wrong usage.
     pub async fn run(self, store: impl Into<StoreOptions>, json: bool) -> ExitCode {
-        let console = &Console { store: store.into(), json };
+        let console = &Console { store: store.into(), guest: None, json };
         console::exit_status(match *self.0 {
             Action::Send(send) => send.run(console).await,
-            Action::Operate(operation) => operation.open_and_run(console).await,
+            Action::Operate(operation) => operation.open_and_run(console, &self.1).await,
+            Action::Tenants(tenants) => tenants.run(console).await,
             Action::Tokens(tokens) => tokens.run(console).await,
-            Action::Migrate(migrate) => migrate.run(console).await,
+            Action::Migrate(migrate) => migrate.run(console, self.1.store.as_deref()).await,
             Action::Explain(explain) => explain.run(console),
             Action::Bench(bench) => bench.run(console).await,
         })
@@ -177,17 +184,39 @@ impl Command {
 }
 
 impl Operation {
-    async fn open_and_run(self, console: &Console) -> Result {
-        let bus = console.connect().await?;
-        let result = self.run(console, &bus).await;
-        bus.close().await;
+    fn reads_one_store(&self) -> bool {
+        use Operation::*;
+        matches!(self, Status | Peek(_) | Dlq(_) | Removals(_) | Sagas(_) | Workflows(_) | Schedules(_))
+    }
+
+    async fn open_and_run(self, console: &Console, place: &Place) -> Result {
+        let main = console.connect().await?;
+        let run = async {
+            let (bus, changes) = (place.bus(&main).await?, matches!(self, Self::Dlq(_) | Self::Queues(_)));
+            let console = console.in_store(bus.store_name());
+            if place.is_unsaid()
+                && self.reads_one_store()
+                && let others @ 1.. = tenants::stores(&main).await?.len() as u64
+            {
+                let others = text::counted(others, "tenant store");
+                console::say(format!("this leaves out {others}: see --in, and `postroad tenants status`"));
+            }
+            let result = self.run(&console, &bus, &main).await;
+            // Nobody listens in a tenant store.
+            if changes && bus.store_name() != MAIN {
+                bus.announce(Wake::MESSAGES | Wake::HOLDS | Wake::TIMERS | Wake::PURGED);
+            }
+            result
+        };
+        let result = run.await;
+        main.close().await;
         result
     }
 
-    async fn run(self, console: &Console, bus: &Bus) -> Result {
+    async fn run(self, console: &Console, bus: &Bus, main: &Bus) -> Result {
         let store = &**bus.store();
         match self {
-            Self::Status => status::run(console, store).await,
+            Self::Status => status::run(console, store, main).await,
             Self::Peek(peek) => peek.run(console, store).await,
             Self::Dlq(dlq) => dlq.run(console, store).await,
             Self::Queues(queues) => queues.run(console, store).await,
@@ -206,21 +235,22 @@ impl Operation {
 // By hand, since deriving these would make the variants and all their arguments public.
 impl FromArgMatches for Command {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        FromArgMatches::from_arg_matches(matches).map(Self)
+        Ok(Self(FromArgMatches::from_arg_matches(matches)?, Box::new(Place::of(matches))))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self.1 = Place::of(matches);
         self.0.update_from_arg_matches(matches)
     }
 }
 
 impl Subcommand for Command {
     fn augment_subcommands(command: clap::Command) -> clap::Command {
-        Action::augment_subcommands(command)
+        Place::offer(Action::augment_subcommands(command))
     }
 
     fn augment_subcommands_for_update(command: clap::Command) -> clap::Command {
-        Action::augment_subcommands_for_update(command)
+        Place::offer(Action::augment_subcommands_for_update(command))
     }
 
     fn has_subcommand(name: &str) -> bool {

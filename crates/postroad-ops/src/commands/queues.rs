@@ -4,7 +4,7 @@ use postroad_core::store::{Shelf, Store, Wake};
 use serde_json::json;
 
 use super::bulk::{Change, Consent};
-use super::console::{Console, Result, say};
+use super::console::{Console, Result, Stop, say};
 use super::selection::{Narrowing, Selection, check_queue};
 use super::text::counted;
 
@@ -14,6 +14,15 @@ pub(super) enum Queues {
     Pause { name: String },
     /// Let a paused queue go on
     Resume { name: String },
+    /// Refuse sends to a queue while it has this many messages of their tenant
+    Limit {
+        name: String,
+        #[arg(required_unless_present = "off", value_parser = clap::value_parser!(u64).range(1..=i64::MAX as u64))]
+        messages: Option<u64>,
+        /// Take the limit away
+        #[arg(long, conflicts_with = "messages")]
+        off: bool,
+    },
     /// Remove a queue's waiting and scheduled messages for good; claimed ones and dead letters stay
     Purge {
         name: String,
@@ -26,11 +35,25 @@ pub(super) enum Queues {
 
 impl Queues {
     pub(super) async fn run(self, console: &Console, store: &dyn Store) -> Result {
-        let (Self::Pause { name } | Self::Resume { name } | Self::Purge { name, .. }) = &self;
+        let (Self::Pause { name }
+        | Self::Resume { name }
+        | Self::Limit { name, .. }
+        | Self::Purge { name, .. }) = &self;
+        if console.guest.is_some() && !matches!(self, Self::Purge { .. }) {
+            return Err(Stop::Usage("that holds for a queue in all stores at once: leave out --in".into()));
+        }
         check_queue(store, Some(name)).await?;
         match self {
             Self::Pause { name } => set_paused(console, store, &name, true).await,
             Self::Resume { name } => set_paused(console, store, &name, false).await,
+            Self::Limit { name, messages, .. } => {
+                store.set_depth_limit(&name, messages).await?;
+                let sentence = match messages {
+                    Some(most) => format!("limited queue {name:?} to {}", counted(most, "message")),
+                    None => format!("took the limit off queue {name:?}"),
+                };
+                console.done(sentence, json!({ "queue": name, "limit": messages }))
+            }
             Self::Purge { name, narrowing, consent } => {
                 let filter = Selection { queue: Some(name.clone()), narrowing }.filter(store).await?;
                 // Timers first, since one that fires meanwhile lands past the bound on the queue.

@@ -69,10 +69,17 @@ impl SendFile {
         // Before the store is touched, so that the wrong file creates none.
         let first = next(&mut chunks).await?;
         let bus = Bus::connect(options).await?;
-        let stored = self.store(&bus, first, chunks, &bar).await;
+        let stored = async {
+            let bus = match &self.tenant {
+                Some(tenant) => bus.tenant(tenant).await.map_err(unsent)?,
+                None => bus.clone(),
+            };
+            Ok((self.store(&bus, first, chunks, &bar).await?, console.in_store(bus.store_name())))
+        };
+        let stored: Result<_> = stored.await;
         bar.finish_and_clear();
         bus.close().await;
-        let (sent, duplicates) = stored?;
+        let ((sent, duplicates), console) = stored?;
         let (messages, skipped) = (counted(sent, "message"), counted(duplicates, "duplicate"));
         let sentence = match &self.queue {
             Some(queue) => format!("sent {messages} and skipped {skipped}, to queue {queue:?}"),
@@ -130,11 +137,7 @@ impl SendFile {
             }
             false => unsent(error),
         })?;
-        bus.store().announce(if self.delay.is_some() {
-            Wake::MESSAGES | Wake::TIMERS
-        } else {
-            Wake::MESSAGES
-        });
+        bus.announce(if self.delay.is_some() { Wake::MESSAGES | Wake::TIMERS } else { Wake::MESSAGES });
         Ok((stored, duplicates))
     }
 

@@ -1,6 +1,7 @@
 //! `postroad status`.
 
 use postroad_core::store::{Depth, Store};
+use postroad_engine::Bus;
 use postroad_engine::deploys::unserved;
 use serde::Serialize;
 use serde_json::Value;
@@ -23,18 +24,20 @@ struct Queue<'a> {
     oldest_ready_seconds: Value,
     paused: bool,
     blocked_keys: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limit: Option<u64>,
 }
 
 #[derive(Serialize)]
-struct Counts {
-    ready: u64,
-    claimed: u64,
-    scheduled: u64,
-    dead: u64,
+pub(super) struct Counts {
+    pub ready: u64,
+    pub claimed: u64,
+    pub scheduled: u64,
+    pub dead: u64,
 }
 
 impl Counts {
-    fn of(depths: &[Depth]) -> Self {
+    pub fn of(depths: &[Depth]) -> Self {
         let sum = |count: fn(&Depth) -> u64| depths.iter().map(count).sum();
         Self {
             ready: sum(|depth| depth.ready),
@@ -45,8 +48,9 @@ impl Counts {
     }
 }
 
-pub(super) async fn run(console: &Console, store: &dyn Store) -> Result {
-    let depths = store.depths().await?;
+pub(super) async fn run(console: &Console, store: &dyn Store, main: &Bus) -> Result {
+    let (depths, rules) = (store.depths().await?, store.rules().await?.queues);
+    let limit = |queue: &str| rules.iter().find(|(name, ..)| name == queue).and_then(|(.., most)| *most);
     if console.json {
         let queues = depths.iter().map(|depth| Queue {
             name: &depth.queue,
@@ -57,23 +61,25 @@ pub(super) async fn run(console: &Console, store: &dyn Store) -> Result {
             },
             paused: depth.paused,
             blocked_keys: depth.blocked_keys,
+            limit: limit(&depth.queue),
         });
         print_json(&Status { totals: Counts::of(&depths), queues: queues.collect() })?;
     } else {
-        print_table(&depths)?;
+        print_table(&depths, limit)?;
     }
-    for (_, warning) in unserved(store).await? {
+    for (_, warning) in unserved(store, console.guest.as_ref().map(|_| &**main.store())).await? {
         say(format!("warning: {warning}"));
     }
     Ok(())
 }
 
-fn print_table(depths: &[Depth]) -> Result {
+fn print_table(depths: &[Depth], limit: impl Fn(&str) -> Option<u64>) -> Result {
     let header = ["QUEUE", "READY", "CLAIMED", "SCHEDULED", "DEAD", "OLDEST READY", "BLOCKED KEYS", "STATE"];
     let mut table = Table::new(false, &header);
     for d in depths {
         let oldest = if d.ready == 0 { "-".into() } else { duration(d.oldest_ready) };
         let state = if d.paused { "paused" } else { "active" };
+        let state = limit(&d.queue).map_or(state.into(), |most| format!("{state}, limit {most}"));
         table.row(
             &(),
             &[&d.queue, &d.ready, &d.claimed, &d.scheduled, &d.dead, &oldest, &d.blocked_keys, &state],

@@ -120,13 +120,16 @@ impl Tables {
 
     fn declare(&mut self, profile: &Profile) {
         self.instances.definitions.extend(profile.definitions.iter().cloned());
+        self.tenants.limits.extend(profile.limits.iter().cloned());
+        for queue in profile.queues().chain(profile.limits.iter().map(|(queue, _)| queue.as_str())) {
+            self.queues.entry(queue.into()).or_default();
+        }
         for address in &profile.handles {
-            self.queues.entry(address.queue.clone()).or_default();
             for slot in Lane::slots(&address.queue) {
                 let free = Slot { lease: Lease { slot, epoch: 0 }, owner: None, doubt: 0, needs: Vec::new() };
                 self.leases.entry(slot).or_insert(free);
             }
-            if address.subscription.is_some() {
+            if address.subscription.is_some() && profile.host.is_none() {
                 let same = |binding: &Binding| binding.address.subscription == address.subscription;
                 let known: Vec<_> = self.bindings.iter().filter(|(binding, _)| same(binding)).collect();
                 let retired = match known.iter().find(|(binding, _)| binding.address.name == address.name) {

@@ -38,11 +38,7 @@ fn alone(within: Option<&mut AnyConnection>) -> Result<()> {
 impl Messages for Memory {
     async fn send(&self, letters: &[Letter], within: Option<&mut AnyConnection>) -> Result<Vec<Sent>> {
         alone(within)?;
-        self.call(|tables| {
-            let sending = tables.prepare(letters.iter(), 0, &[])?;
-            Ok(tables.store(sending))
-        })
-        .await
+        self.call(|tables| tables.send(letters.iter())).await
     }
 
     async fn cancel(&self, ids: &[MessageId], within: Option<&mut AnyConnection>) -> Result<usize> {
@@ -182,6 +178,11 @@ impl Tables {
             self.remove(Shelf::Timers, timer, "cancelled");
         }
         count
+    }
+
+    pub fn send<'a>(&mut self, letters: impl Iterator<Item = &'a Letter>) -> Result<Vec<Sent>> {
+        let sending = self.prepare(letters, 0, &[])?;
+        Ok(self.store(sending))
     }
 
     /// Stores the answers to removed messages, whose place they take however full the store is.

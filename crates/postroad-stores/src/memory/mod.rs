@@ -9,7 +9,9 @@ mod instances;
 mod messages;
 mod reading;
 mod tables;
+mod tenants;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -113,17 +115,34 @@ impl Upkeep for Memory {
         Ok(())
     }
 
-    async fn fire(&self, limit: usize) -> Result<Fired> {
+    async fn fire_paced(&self, limit: usize, catch_up: Option<usize>) -> Result<Fired> {
         self.call(|tables| {
-            let (now, mut fired) = (tables.now, Fired::default());
-            while let Some(timer) =
-                tables.timers.first_entry().filter(|t| t.key().0 <= now && fired.count < limit)
-            {
-                let row = timer.remove();
-                (fired.count, fired.late) = (fired.count + 1, fired.late.max(now.since(row.message.due)));
-                tables.enqueue(row);
+            let now = tables.now;
+            let due = || tables.timers.range(..=(now, i64::MAX)).map(|(place, row)| (*place, &row.message));
+            let oldest = due().next();
+            let late = oldest.map(|((due, _), _)| now.since(due)).unwrap_or_default();
+            let picked: Vec<_> = match catch_up.zip(oldest).filter(|_| late > OVERDUE) {
+                None => due().take(limit).collect(),
+                Some((most, (_, oldest))) => {
+                    let (overdue, fresh): (Vec<_>, Vec<_>) =
+                        due().partition(|((due, _), _)| now.since(*due) > OVERDUE);
+                    let behind = BTreeSet::from_iter(overdue.iter().filter_map(|(_, timer)| timer.key_lane));
+                    let free =
+                        |(_, timer): &(_, &Stored)| timer.key_lane.is_none_or(|key| !behind.contains(&key));
+                    let same =
+                        overdue.iter().filter(|(_, timer)| timer.address.queue == oldest.address.queue);
+                    same.copied()
+                        .take(most.min(limit))
+                        .chain(fresh.into_iter().filter(free).take(limit))
+                        .collect()
+                }
+            };
+            let places = Vec::from_iter(picked.into_iter().map(|(place, _)| place));
+            for place in &places {
+                tables.timers.remove(place).into_iter().for_each(|row| tables.enqueue(row));
             }
-            Ok(Fired { next: tables.timers.keys().next().map(|(due, _)| due.since(now)), ..fired })
+            let next = tables.timers.keys().next().map(|(due, _)| due.since(now));
+            Ok(Fired { count: places.len(), late, next })
         })
         .await
     }

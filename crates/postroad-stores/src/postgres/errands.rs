@@ -1,5 +1,5 @@
-//! Small jobs that nobody waits for, on a connection of their own: notifying other processes, watching for
-//! the end of users' transactions, and ending sessions that were abandoned.
+//! Small jobs that nobody waits for: notifying other processes, watching for the end of users' transactions,
+//! and ending sessions that were abandoned.
 //!
 //! Notifications and watches only make work start sooner, so they may be dropped.
 
@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use postroad_core::store::Wake;
-use postroad_core::{Monitor, Result, faults, lock};
+use postroad_core::{Error, Result, faults, lock};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -39,6 +39,13 @@ struct Pending {
     closing: bool,
 }
 
+impl Pending {
+    /// Whether nothing is left to ask the server about.
+    fn is_empty(&self) -> bool {
+        self.watched.is_empty() && self.abandoned.is_empty()
+    }
+}
+
 impl std::fmt::Debug for Requests {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Requests")
@@ -65,8 +72,9 @@ impl Requests {
     }
 
     pub fn terminate(&self, session: String) {
-        self.add(|pending| {
-            pending.abandoned.extend((pending.abandoned.len() < MOST_PENDING).then_some(session))
+        // It is a prefix, so an empty one would end every session.
+        self.add(|Pending { abandoned, .. }| {
+            abandoned.extend((abandoned.len() < MOST_PENDING && !session.is_empty()).then_some(session))
         });
     }
 
@@ -82,10 +90,10 @@ pub(super) struct Errands {
 }
 
 impl Errands {
-    pub fn start(server: &Arc<Server>, monitor: &Monitor) -> Self {
+    pub fn start(server: &Arc<Server>, pool: &Arc<Pool>) -> Self {
         Self {
             server: server.clone(),
-            task: Mutex::new(Some(tokio::spawn(run(server.clone(), monitor.clone())))),
+            task: Mutex::new(Some(tokio::spawn(run(server.clone(), pool.clone())))),
         }
     }
 
@@ -107,13 +115,12 @@ impl Drop for Errands {
     }
 }
 
-async fn run(server: Arc<Server>, monitor: Monitor) {
-    let (pool, requests) = (Pool::new(&server, 1, 0), &server.requests);
-    let mut pause = Duration::from_millis(1);
+async fn run(server: Arc<Server>, pool: Arc<Pool>) {
+    let (requests, mut pause) = (&server.requests, Duration::from_millis(1));
     loop {
         let (closing, waiting) = {
             let pending = lock(&requests.pending);
-            (pending.closing, !pending.watched.is_empty() || !pending.abandoned.is_empty())
+            (pending.closing, !pending.is_empty())
         };
         if waiting && !closing {
             // Most transactions end within a millisecond or two; a long one is asked after less and less often.
@@ -125,11 +132,13 @@ async fn run(server: Arc<Server>, monitor: Monitor) {
             requests.arrived.notified().await;
             pause = Duration::from_millis(1);
         }
-        let done = round(&server, &pool, &monitor).await;
-        if closing {
-            return pool.close().await;
-        }
+        let done = match server.brake() {
+            Some(_) if lock(&requests.pending).is_empty() => Ok(false),
+            Some(brake) => brake.call(false, Error::trips_brake, round(&server, &pool)).await,
+            None => round(&server, &pool).await,
+        };
         match done {
+            _ if closing => return,
             Ok(false) => {}
             Ok(true) => sleep(COALESCE).await,
             Err(_) => sleep(Duration::from_millis(250)).await,
@@ -138,7 +147,7 @@ async fn run(server: Arc<Server>, monitor: Monitor) {
 }
 
 /// Does all that is pending, and returns whether that included a notification.
-async fn round(server: &Server, pool: &Arc<Pool>, monitor: &Monitor) -> Result<bool> {
+async fn round(server: &Server, pool: &Arc<Pool>) -> Result<bool> {
     let requests = &server.requests;
     let (abandoned, watched) = {
         let pending = lock(&requests.pending);
@@ -147,7 +156,7 @@ async fn round(server: &Server, pool: &Arc<Pool>, monitor: &Monitor) -> Result<b
     if !abandoned.is_empty() {
         match pool.terminate(abandoned.iter().map(String::as_str).collect()).await {
             Err(error) if error.is_transient() => return Err(error),
-            Err(error) => monitor.report("", &faults::TRANSACTIONS_NOT_ENDED.error(error.message())),
+            Err(error) => server.monitor.report("", &faults::TRANSACTIONS_NOT_ENDED.error(error.message())),
             Ok(()) => {}
         }
         lock(&requests.pending).abandoned.drain(..abandoned.len());
@@ -162,7 +171,8 @@ async fn round(server: &Server, pool: &Arc<Pool>, monitor: &Monitor) -> Result<b
         let wake = kinds.fold(Wake::NONE, |all, wake| all | wake);
         if wake != Wake::NONE {
             lock(&requests.on_commit).iter().for_each(|on_commit| on_commit(wake));
-            requests.announce(wake);
+            // Nobody listens in a guest.
+            requests.announce(server.brake().map_or(wake, |_| Wake::NONE));
         }
     }
     let wake = std::mem::take(&mut lock(&requests.pending).wake);

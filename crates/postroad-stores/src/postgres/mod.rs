@@ -1,7 +1,10 @@
 //! PostgreSQL: directly, or through a pooler in transaction mode.
 
+mod budget;
 mod connect;
 mod errands;
+mod indexes;
+mod pace;
 mod pool;
 mod session;
 mod wire;
@@ -12,9 +15,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Monitor, NodeId, Result, faults};
+use postroad_core::{Error, Monitor, NodeId, Result, faults};
 use sqlx::postgres::{PgListener, PgPoolOptions};
 
+pub(crate) use self::budget::Budget;
 use self::connect::Server;
 use self::errands::Errands;
 use self::pool::Pool;
@@ -45,6 +49,13 @@ static DIALECT: Dialect = Dialect {
             // A build without it would undo an order to drain.
             compatible: false,
         },
+        Migration {
+            version: 4,
+            up: include_str!("../../migrations/postgres/0004_tenants.up.sql"),
+            down: include_str!("../../migrations/postgres/0004_tenants.down.sql"),
+            // A build without it would run a tenant's step in the wrong database.
+            compatible: false,
+        },
     ],
     // `create schema if not exists` needs the right to create one even where it exists.
     bootstrap: "do $$ begin
@@ -64,10 +75,6 @@ set local enable_seqscan = on; select pg_advisory_xact_lock(hashtext('@schema'),
     renew: ", xid = pg_current_xact_id()",
 };
 
-/// The connections outside the pool: heartbeat, listener and errands.
-const DEDICATED: usize = 3;
-/// The connections of the pool that steps may not take, so that the node's own work never waits for them.
-const RESERVE: usize = 4;
 /// How often a listener checks that its connection is alive and still to the primary.
 const LISTENER_CHECK: Duration = Duration::from_secs(15);
 
@@ -80,10 +87,9 @@ pub(crate) struct Postgres {
 
 impl Postgres {
     pub async fn open(options: &StoreOptions, monitor: &Monitor) -> Result<Arc<Self>> {
-        let server = Arc::new(Server::probe(options).await?);
-        let size = options.max_connections - DEDICATED;
-        let pool = Pool::new(&server, size, size - RESERVE);
-        Ok(Arc::new(Self { errands: Arc::new(Errands::start(&server, monitor)), pool, server }))
+        let server = Arc::new(Server::probe(options, monitor).await?);
+        let pool = Pool::new(&server, &server.share);
+        Ok(Arc::new(Self { errands: Arc::new(Errands::start(&server, &pool)), pool, server }))
     }
 
     async fn query<T: FromRow>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>> {
@@ -160,7 +166,11 @@ impl Driver for Postgres {
     }
 
     fn line(self: Arc<Self>) -> Arc<dyn Driver> {
-        let pool = Pool::new(&self.server, 1, 0);
+        if self.server.brake().is_some() {
+            return self;
+        }
+        // A pulse makes one call at a time, so it has one connection.
+        let pool = Pool::new(&self.server, &Arc::new(Budget::new(&StoreOptions::new("")).share("", false)));
         Arc::new(Self { server: self.server.clone(), pool, errands: self.errands.clone() })
     }
 
@@ -170,6 +180,8 @@ impl Driver for Postgres {
     }
 
     async fn disconnect(&self, node: NodeId) -> Result<()> {
+        // This process may have been that node, and would find these dead only as it used them.
+        self.pool.close_idle(|link| link.is_of(node)).await;
         self.pool.terminate(vec![&format!("postroad:{node}:")]).await
     }
 
@@ -254,8 +266,44 @@ impl Driver for Postgres {
         Ok(self.query(sql, params![age.as_secs() as usize]).await?.pop())
     }
 
+    async fn make_room(&self, location: &Location) -> Result<()> {
+        let (sql, what, name) = match location {
+            Location::Schema(name) => ("select 1 from pg_namespace where nspname = $1", "schema", name),
+            Location::Database(name) => ("select 1 from pg_database where datname = $1", "database", name),
+            _ => return Ok(()),
+        };
+        let exists =
+            async || Ok::<_, Error>(!self.query::<i64>(sql, params![name.as_str()]).await?.is_empty());
+        if exists().await? {
+            return Ok(());
+        }
+        let create = format!("create {what} \"{}\"", name.replace('"', "\"\""));
+        match self.pool.outside(&create, SCRIPT_DEADLINE).await {
+            Err(error) if !exists().await? => {
+                Err(error.fault().error(format!("could not {create}: {}", error.message())).because(error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn rebuild_index(&self, bytes: u64) -> Result<Option<String>> {
+        indexes::rebuild(&self.pool, bytes).await
+    }
+
+    fn divide(&self, nodes: usize) {
+        self.server.share.divide(nodes).iter().for_each(|scarce| self.server.monitor.report("", scarce));
+    }
+
+    fn usage(&self) -> Usage {
+        self.server.share.usage()
+    }
+
+    async fn rest(&self, idle: Duration) {
+        self.pool.close_idle(|link| link.idle_for() >= idle).await;
+    }
+
     async fn close(&self) {
         self.errands.finish().await;
-        self.pool.close().await;
+        self.rest(Duration::ZERO).await;
     }
 }

@@ -1,14 +1,15 @@
 //! The connections. One goes back to the pool only if it is known to be idle and outside a transaction.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use postroad_core::{Entropy, Error, Result, faults, lock};
+use futures_util::future::join_all;
+use postroad_core::{Crowded, Entropy, Error, NodeId, Result, faults};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
+use super::budget::{Grant, Permit, Share};
 use super::connect::Server;
 use super::session::PgSession;
 use crate::sql::{Access, FromRow, Param, Session, failed, params, timed};
@@ -23,13 +24,11 @@ const TRUSTED_IDLE: Duration = Duration::from_secs(3);
 #[derive(Debug)]
 pub(super) struct Pool {
     server: Arc<Server>,
-    permits: Arc<Semaphore>,
-    step_permits: Arc<Semaphore>,
-    idle: Mutex<Vec<Link>>,
+    share: Arc<Share>,
 }
 
 #[derive(Debug)]
-struct Link {
+pub(super) struct Link {
     connection: PgConnection,
     /// Sets it apart from the node's other connections.
     nonce: u64,
@@ -44,25 +43,30 @@ struct Link {
 #[derive(Debug)]
 pub(super) struct Checkout {
     pool: Arc<Pool>,
-    /// Taken only on drop.
-    link: Option<Link>,
+    /// It has the connection.
+    permit: Permit,
     pub in_transaction: bool,
     pub in_statement: bool,
-    _permits: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+}
+
+impl Link {
+    pub fn is_of(&self, node: NodeId) -> bool {
+        self.dressed.is_some_and(|(named, _)| named == node.0)
+    }
+
+    pub fn idle_for(&self) -> Duration {
+        self.used.elapsed()
+    }
 }
 
 impl Pool {
-    pub fn new(server: &Arc<Server>, size: usize, for_steps: usize) -> Arc<Self> {
-        Arc::new(Self {
-            server: server.clone(),
-            permits: Arc::new(Semaphore::new(size)),
-            step_permits: Arc::new(Semaphore::new(for_steps)),
-            idle: Mutex::default(),
-        })
+    pub fn new(server: &Arc<Server>, share: &Arc<Share>) -> Arc<Self> {
+        Arc::new(Self { server: server.clone(), share: share.clone() })
     }
 
     pub async fn session(self: &Arc<Self>, access: Access) -> Result<Box<dyn Session>> {
-        let checkout = timed(self.server.deadline, "a connection", self.begin(access)).await?;
+        let grant = self.grant(matches!(access, Access::Step | Access::Instances)).await?;
+        let checkout = timed(self.server.deadline, "a connection", self.begin(grant, access)).await?;
         Ok(Box::new(PgSession::own(&self.server, checkout, access)))
     }
 
@@ -81,39 +85,44 @@ impl Pool {
         self.query::<bool>(sql, params![prefixes]).await.map(drop)
     }
 
-    async fn begin(self: &Arc<Self>, access: Access) -> Result<Checkout> {
-        let is_step = access == Access::Step;
-        let step_permit = if is_step || access == Access::Instances {
-            Some(permit(&self.step_permits).await?)
-        } else {
-            None
-        };
-        let permits = (permit(&self.permits).await?, step_permit);
-        let (server, node) = (&self.server, self.server.node.load(Relaxed));
-        let mut link = self.link(is_step).await?;
-
-        let mut sql = String::new();
-        let in_transaction = server.pooled || !matches!(access, Access::Read | Access::Statement);
-        let begin = if is_step { BEGIN_STEP } else { "begin isolation level read committed;" };
-        if server.pooled || link.dressed != Some((node, is_step)) {
-            link.name = format!("postroad:{node}:{:x};", link.nonce);
-            // Behind a pooler nothing may outlast the transaction, and sqlx's statements work only inside one.
-            let (before, set) = if server.pooled { (begin, "set local") } else { ("", "set") };
-            sql = format!("{before}{set} application_name = '{}';", link.name);
-            for setting in OWN_SETTINGS {
-                sql.push_str(&format!("{set} {setting} = {};", if is_step { "default" } else { "off" }));
-            }
-            if !server.pooled {
-                let isolation = if is_step { "default" } else { "'read committed'" };
-                // On its own, or a rollback of the transaction that follows would undo it.
-                let sql =
-                    format!("{}set default_transaction_isolation = {isolation}", std::mem::take(&mut sql));
-                self.exec(&mut link, sql).await?;
-                link.dressed = Some((node, is_step));
-            }
+    /// Runs one statement that cannot be in a transaction.
+    pub async fn outside(self: &Arc<Self>, sql: &str, deadline: Duration) -> Result<()> {
+        let grant = self.grant(false).await?;
+        let (permit, mut link) = timed(self.server.deadline, "a connection", self.link(grant)).await?;
+        if !self.server.pooled {
+            self.dress(&mut link, false).await?;
         }
-        if in_transaction && !server.pooled {
-            sql.push_str(begin);
+        let mut checkout = Checkout::new(self, permit, link, false);
+        checkout.in_statement = true;
+        let statement =
+            sqlx::raw_sql(AssertSqlSafe(self.server.translate(sql))).execute(checkout.connection());
+        timed(deadline, "a statement", async { statement.await.map_err(failed) }).await?;
+        checkout.in_statement = false;
+        Ok(())
+    }
+
+    async fn grant(&self, for_step: bool) -> Result<Grant> {
+        let granted =
+            timed(self.server.deadline, "a connection", async { Ok(self.share.acquire(for_step).await) });
+        granted.await.map_err(|error| error.because(Crowded))
+    }
+
+    async fn begin(self: &Arc<Self>, grant: Grant, access: Access) -> Result<Checkout> {
+        let (server, is_step) = (&self.server, access == Access::Step);
+        let (permit, mut link) = self.link(grant).await?;
+        let in_transaction = server.pooled || !matches!(access, Access::Read | Access::Statement);
+        let mut sql = String::new();
+        if in_transaction {
+            sql.push_str(if is_step { BEGIN_STEP } else { "begin isolation level read committed;" });
+        }
+        if server.pooled {
+            // Behind a pooler nothing may outlast the transaction, and sqlx's statements work only inside one.
+            sql.push_str(&self.settings(&mut link, "set local", is_step));
+        } else {
+            self.dress(&mut link, is_step).await?;
+        }
+        if let Some(schema) = server.search_path.as_ref().filter(|_| is_step) {
+            sql.push_str(&format!("set local search_path = \"{schema}\";"));
         }
         if matches!(access, Access::Write | Access::Instances) {
             sql.push_str("set local lock_timeout = '2s';");
@@ -121,13 +130,30 @@ impl Pool {
         if !sql.is_empty() {
             self.exec(&mut link, sql).await?;
         }
-        Ok(Checkout {
-            pool: self.clone(),
-            link: Some(link),
-            in_transaction,
-            in_statement: false,
-            _permits: permits,
-        })
+        Ok(Checkout::new(self, permit, link, in_transaction))
+    }
+
+    /// The statements that name a session for this node, and give it a step's settings or our own.
+    fn settings(&self, link: &mut Link, set: &str, is_step: bool) -> String {
+        link.name = format!("postroad:{}:{:x};", self.server.node.load(Relaxed), link.nonce);
+        let value = if is_step { "default" } else { "off" };
+        let settings = String::from_iter(OWN_SETTINGS.map(|setting| format!("{set} {setting} = {value};")));
+        format!("{set} application_name = '{}';{settings}", link.name)
+    }
+
+    async fn dress(&self, link: &mut Link, is_step: bool) -> Result<()> {
+        let dressed = Some((self.server.node.load(Relaxed), is_step));
+        if link.dressed != dressed {
+            let isolation = if is_step { "default" } else { "'read committed'" };
+            // On its own, or a rollback of the transaction that follows would undo it.
+            let sql = format!(
+                "{}set default_transaction_isolation = {isolation}",
+                self.settings(link, "set", is_step)
+            );
+            self.exec(link, sql).await?;
+            link.dressed = dressed;
+        }
+        Ok(())
     }
 
     async fn exec(&self, link: &mut Link, sql: String) -> Result<()> {
@@ -135,26 +161,22 @@ impl Pool {
         result.map(drop).map_err(failed).inspect_err(|error| self.note(link, error))
     }
 
-    /// A connection that looks alive: for choice, one that last served the same purpose.
-    async fn link(&self, is_step: bool) -> Result<Link> {
+    /// A connection that looks alive, with the right to have it.
+    async fn link(&self, Grant { mut permit, evicted }: Grant) -> Result<(Permit, Link)> {
+        close(evicted).await;
         loop {
             let generation = *self.server.generation.borrow();
-            let idle = {
-                let mut idle = lock(&self.idle);
-                idle.retain(|link| link.generation == generation);
-                let suited =
-                    idle.iter().rposition(|link| link.dressed.is_none_or(|(_, step)| step == is_step));
-                // Each permit that is free stands for a connection that is idle or may be opened.
-                let must_reuse = idle.len() > self.permits.available_permits();
-                suited.or(must_reuse.then_some(0)).map(|at| idle.remove(at))
-            };
-            let Some(mut link) = idle else {
+            let Some(mut link) = permit.link.take() else {
                 let (connection, nonce) = (self.server.connect().await?, Entropy::default().bits());
                 let (name, used) = (String::new(), Instant::now());
-                return Ok(Link { connection, nonce, dressed: None, name, generation, used });
+                return Ok((permit, Link { connection, nonce, dressed: None, name, generation, used }));
             };
+            if link.generation != generation {
+                drop(self.share.take_idle(|link| link.generation != generation));
+                continue;
+            }
             if link.used.elapsed() < TRUSTED_IDLE {
-                return Ok(link);
+                return Ok((permit, link));
             }
             let patience = self.server.deadline.min(Duration::from_secs(4)) / 2;
             if let Err(error) =
@@ -163,7 +185,7 @@ impl Pool {
                 self.note(&link, &error);
                 continue;
             }
-            return Ok(link);
+            return Ok((permit, link));
         }
     }
 
@@ -178,25 +200,31 @@ impl Pool {
         }
     }
 
-    pub async fn close(&self) {
-        let idle = std::mem::take(&mut *lock(&self.idle));
-        for link in idle {
-            let _ = tokio::time::timeout(Duration::from_secs(1), link.connection.close()).await;
-        }
+    pub async fn close_idle(&self, which: impl Fn(&Link) -> bool) {
+        let (links, _permits): (_, Vec<_>) = self.share.take_idle(which).into_iter().unzip();
+        close(links).await;
     }
 }
 
-async fn permit(permits: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit> {
-    permits.clone().acquire_owned().await.map_err(|_| faults::STORE_UNAVAILABLE.error("the pool is closed"))
+async fn close(links: Vec<Link>) {
+    join_all(
+        links.into_iter().map(|link| tokio::time::timeout(Duration::from_secs(1), link.connection.close())),
+    )
+    .await;
 }
 
 impl Checkout {
+    fn new(pool: &Arc<Pool>, mut permit: Permit, link: Link, in_transaction: bool) -> Self {
+        permit.link = Some(link);
+        Self { pool: pool.clone(), permit, in_transaction, in_statement: false }
+    }
+
     pub fn connection(&mut self) -> &mut PgConnection {
-        &mut self.link.as_mut().expect("a checkout has its connection until it is dropped").connection
+        &mut self.permit.link.as_mut().expect("a checkout has its connection until it is dropped").connection
     }
 
     pub fn note(&self, error: &Error) {
-        if let Some(link) = &self.link {
+        if let Some(link) = &self.permit.link {
             self.pool.note(link, error);
         }
     }
@@ -204,13 +232,10 @@ impl Checkout {
 
 impl Drop for Checkout {
     fn drop(&mut self) {
-        let Some(mut link) = self.link.take() else { return };
-        if self.in_transaction || self.in_statement {
+        if let Some(link) = self.permit.link.take_if(|_| self.in_transaction || self.in_statement) {
             // Closing the socket stops no running statement, and its locks would stay.
             self.pool.server.requests.terminate(link.name);
-        } else {
-            link.used = Instant::now();
-            lock(&self.pool.idle).push(link);
         }
+        self.permit.link.iter_mut().for_each(|link| link.used = Instant::now());
     }
 }

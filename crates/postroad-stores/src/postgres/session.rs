@@ -9,6 +9,7 @@ use postroad_core::store::{AnyConnection, Wake};
 use postroad_core::{Result, faults};
 use sqlx::postgres::PgArguments;
 use sqlx::{AssertSqlSafe, Connection, Either, Executor, PgConnection, Postgres, Row as _, Transaction};
+use tokio::time::Instant;
 
 use super::connect::Server;
 use super::pool::Checkout;
@@ -23,6 +24,7 @@ pub(super) struct PgSession<'c> {
     holder: Holder<'c>,
     /// A handler may have ended the transaction, so nothing is written without `CHECK_STEP`.
     unchecked: bool,
+    is_step: bool,
 }
 
 enum Holder<'c> {
@@ -34,7 +36,12 @@ enum Holder<'c> {
 impl<'c> PgSession<'c> {
     pub fn own(server: &Arc<Server>, checkout: Checkout, access: Access) -> Self {
         let holder = Holder::Own(Box::new(checkout));
-        Self { server: server.clone(), holder, unchecked: access == Access::Step }
+        Self {
+            server: server.clone(),
+            holder,
+            unchecked: access == Access::Step,
+            is_step: matches!(access, Access::Step | Access::Instances),
+        }
     }
 
     pub async fn borrow(
@@ -56,7 +63,7 @@ impl<'c> PgSession<'c> {
         } else {
             Holder::Borrowed(connection)
         };
-        Ok(Self { server: server.clone(), holder, unchecked: false })
+        Ok(Self { server: server.clone(), holder, unchecked: false, is_step: false })
     }
 
     fn raw(&mut self) -> &mut PgConnection {
@@ -123,7 +130,11 @@ impl<'c> PgSession<'c> {
     }
 
     async fn end(&mut self, sql: String) -> Result<()> {
+        let (started, timed) = (Instant::now(), self.is_step && sql.ends_with("commit"));
         self.send(sql, None, self.server.deadline).await?;
+        if timed {
+            self.server.committed(started.elapsed());
+        }
         if let Holder::Own(checkout) = &mut self.holder {
             checkout.in_transaction = false;
         }

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Lane, NodeId, Result, faults};
+use postroad_core::{Address, Lane, NodeId, Result, faults};
 
 use super::agents::log;
 use super::holds::OCCUPIED;
+use super::tenants::signed;
 use super::{Access, MEMBERS, Session, SqlStore, columns, params};
 
 /// The stored number of a standing is its place here.
@@ -111,18 +112,27 @@ impl Cluster for SqlStore {
         let sql = format!(
             "with recursive waiting (slot, needs) as (
                  select value, (select min(needs) from postroad.holds where slot = value and needs is not null)
-                 from unnest($1) as value
+                 from unnest($1) as value where (select min(slot) from postroad.holds where needs is not null) is not null
                  union all
                  select w.slot, (select min(needs) from postroad.holds h where h.slot = w.slot and h.needs > w.needs)
                  from waiting w where w.needs is not null
              )
-             select l.id, l.epoch, case when l.node in {MEMBERS} then l.node end, l.doubt, w.needs
-             from waiting w join postroad.leases l on l.id = w.slot"
+             select l.id, l.epoch, case when l.node in {MEMBERS} then l.node end, l.doubt, null
+             from postroad.leases l where l.id = any($1)
+             union all select slot, null, null, null, needs from waiting where needs is not null"
         );
-        let mut found = BTreeMap::new();
+        let (mut found, mut needed) = (BTreeMap::new(), Vec::new());
         for (slot, epoch, owner, doubt, needs) in self.query(Access::Read, &sql, params![slots]).await? {
-            let new = Slot { lease: Lease { slot, epoch }, owner, doubt, needs: Vec::new() };
-            found.entry(slot).or_insert(new).needs.extend::<Option<Lane>>(needs);
+            match Option::zip(epoch, doubt) {
+                Some((epoch, doubt)) => {
+                    _ = found
+                        .insert(slot, Slot { lease: Lease { slot, epoch }, owner, doubt, needs: Vec::new() })
+                }
+                None => needed.push((slot, needs)),
+            }
+        }
+        for (slot, needs) in needed {
+            found.entry(slot).and_modify(|slot| slot.needs.extend::<Option<Lane>>(needs));
         }
         Ok(found.into_values().collect())
     }
@@ -174,11 +184,36 @@ impl Cluster for SqlStore {
 }
 
 async fn declare(session: &mut (dyn Session + '_), profile: &Profile) -> Result<()> {
-    let queues: BTreeSet<_> = profile.handles.iter().map(|address| address.queue.as_str()).collect();
-    for queue in queues {
-        // Updating locks the row, so nodes that start together declare one after another.
-        let sql = "insert into postroad.queues as q (name) values ($1) on conflict (name) do update set paused = q.paused";
-        session.execute(sql, params![queue]).await?;
+    if profile.declared {
+        return Ok(());
+    }
+    let limited = profile.limits.iter().map(|(queue, _)| queue.as_str());
+    let queues = Vec::from_iter(BTreeSet::from_iter(profile.queues().chain(limited)));
+    // In sorted order, and updating locks the row, so nodes that start together declare one after another.
+    let sql = "insert into postroad.queues as q (name) select value from unnest($1) as value where true
+               on conflict (name) do update set paused = q.paused";
+    session.execute(sql, params![queues]).await?;
+    for (queue, most) in &profile.limits {
+        session
+            .execute(
+                "update postroad.queues set most = $2 where name = $1",
+                params![queue.as_str(), signed(*most)],
+            )
+            .await?;
+    }
+    // A queue's slots are made together, so the first tells whether they are there.
+    let mut new = BTreeMap::new();
+    for address in &profile.handles {
+        new.extend(Lane::slots(&address.queue).next().map(|first| (first, address.queue.as_str())));
+    }
+    let firsts = Vec::from_iter(new.keys().copied());
+    for known in session
+        .query::<Lane>("select id from postroad.leases where id = any($1)", params![&firsts[..]])
+        .await?
+    {
+        new.remove(&known);
+    }
+    for queue in new.into_values() {
         let sql =
             "insert into postroad.leases (id, name) select value, 'slot://' || $2 || '/' || ((value >> 12) & 255)
                    from unnest($1) as value where true on conflict do nothing";
@@ -192,8 +227,28 @@ async fn declare(session: &mut (dyn Session + '_), profile: &Profile) -> Result<
             profile.definitions.iter().map(|(name, kind)| [name.as_str().into(), kind.as_str().into()]);
         session.execute(sql, &columns(rows)).await?;
     }
+    if profile.host.is_some() {
+        return Ok(());
+    }
+    let sql = "select name, type, queue from postroad.subscriptions order by name, rank";
+    let (mut known, mut declared) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    for (name, type_name, queue) in session.query::<(String, String, String)>(sql, &[]).await? {
+        known.entry(name.clone()).or_default().push(Address {
+            queue,
+            subscription: Some(name),
+            name: type_name,
+        });
+    }
     for address in &profile.handles {
-        let Some(name) = address.subscription.as_deref() else { continue };
+        address
+            .subscription
+            .iter()
+            .for_each(|name| declared.entry(name.as_str()).or_default().push(address.clone()));
+    }
+    // Most nodes declare what the last one did.
+    declared.retain(|name, addresses| known.get(*name).is_none_or(|known| !known.ends_with(addresses)));
+    for address in Vec::from_iter(declared.into_values().flatten()) {
+        let name = address.subscription.as_deref();
         let sql = "insert into postroad.subscriptions (type, name, queue, rank, retired)
                    select $1, $2, $3, coalesce(max(rank), 0) + 1, count(*) > 0 and count(case when not retired then 1 end) = 0
                    from postroad.subscriptions where name = $2

@@ -13,6 +13,7 @@ mod inspection;
 mod instances;
 mod migrations;
 mod sends;
+mod tenants;
 mod upkeep;
 mod values;
 mod withdrawals;
@@ -103,6 +104,17 @@ pub(crate) trait Driver: Send + Sync + std::fmt::Debug {
 
     async fn shift_clock(&self, micros: i64) -> Result<()>;
     async fn pinned_by(&self, age: Duration) -> Result<Option<String>>;
+    async fn make_room(&self, _location: &Location) -> Result<()> {
+        Ok(())
+    }
+    async fn rebuild_index(&self, _bytes: u64) -> Result<Option<String>> {
+        Ok(None)
+    }
+    fn divide(&self, _nodes: usize) {}
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+    async fn rest(&self, idle: Duration);
     async fn close(&self);
 }
 

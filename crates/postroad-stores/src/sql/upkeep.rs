@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Result, Timestamp, faults, limits};
+use postroad_core::{Lane, Result, Timestamp, faults, limits};
 
 use super::{Access, CARRIED, Session, SqlStore, params};
 
 const NEXT: &str = "select (select min(due) from postroad.timers), postroad.now()";
+/// How many of the oldest timers a catch-up looks at.
+const LOOK_AHEAD: usize = 5_000;
 /// How long a timer that could not be moved waits for its next try.
 const PUT_OFF: Duration = Duration::from_secs(60);
 
@@ -17,14 +19,14 @@ fn wait((due, now): (Option<Timestamp>, Timestamp)) -> Option<Duration> {
 }
 
 impl SqlStore {
-    async fn fire_batch(&self, limit: usize) -> Result<Fired> {
+    async fn fire_batch(&self, limit: usize, catch_up: Option<usize>) -> Result<Fired> {
         let mut session = self.driver.session(Access::Write).await?;
         // One node at a time, so that timers enter a queue in the order of their times.
         let alone = session.one(&format!("select {}", self.driver.dialect().lock_timers), &[]).await?;
-        let (count, late) = if alone { fire(&mut *session, limit).await? } else { Default::default() };
+        let count = if alone { fire(&mut *session, limit, catch_up).await? } else { 0 };
         let next = wait(session.one(NEXT, &[]).await?);
         session.finish(None).await?;
-        Ok(Fired { count, late, next })
+        Ok(Fired { count, next, ..Fired::default() })
     }
 }
 
@@ -46,14 +48,27 @@ impl Upkeep for SqlStore {
         self.driver.shift_clock(micros).await
     }
 
-    async fn fire(&self, mut limit: usize) -> Result<Fired> {
-        let next = self.query(Access::Read, NEXT, &[]).await?.pop().and_then(wait);
+    async fn fire_paced(&self, mut limit: usize, catch_up: Option<usize>) -> Result<Fired> {
+        let (due, now) =
+            self.query::<(Option<Timestamp>, _)>(Access::Read, NEXT, &[]).await?.pop().unwrap_or_default();
+        let next = wait((due, now));
         if next != Some(Duration::ZERO) {
             return Ok(Fired { next, ..Fired::default() });
         }
+        let late = now.since(due.unwrap_or(now));
+        let mut catch_up = catch_up.filter(|_| late > OVERDUE);
+        if catch_up == Some(0) {
+            // Most looks during a catch-up find nothing fresh, and need no transaction.
+            let sql = "select 1 from postroad.timers where due between $1 and $2 limit 1";
+            if self.query::<i64>(Access::Read, sql, params![now.minus(OVERDUE), now]).await?.is_empty() {
+                return Ok(Fired { count: 0, late, next });
+            }
+        }
         loop {
-            match self.fire_batch(limit).await {
+            match self.fire_batch(limit, catch_up).await {
                 Err(error) if error.is(faults::STORE_REFUSED) && limit > 1 => limit /= 2,
+                // A fresh one may be at fault, so the oldest is tried alone before it is blamed.
+                Err(error) if error.is(faults::STORE_REFUSED) && catch_up.is_some() => catch_up = None,
                 Err(error) if error.is(faults::STORE_REFUSED) => {
                     // The oldest is the one that the database refuses. It steps back, and the others go on.
                     let sql = "update postroad.timers set due = $1
@@ -61,7 +76,7 @@ impl Upkeep for SqlStore {
                     self.execute(sql, params![self.now().await?.plus(PUT_OFF)]).await?;
                     return Err(error);
                 }
-                result => return result,
+                result => return result.map(|fired| Fired { late, ..fired }),
             }
         }
     }
@@ -92,6 +107,22 @@ impl Upkeep for SqlStore {
         self.driver.pinned_by(age).await
     }
 
+    async fn rebuild_index(&self, bytes: u64) -> Result<Option<String>> {
+        self.driver.rebuild_index(bytes).await
+    }
+
+    fn divide(&self, nodes: usize) {
+        self.driver.divide(nodes);
+    }
+
+    fn usage(&self) -> Usage {
+        self.driver.usage()
+    }
+
+    async fn rest(&self, idle: Duration) {
+        self.driver.rest(idle).await;
+    }
+
     async fn pending_migrations(&self) -> Result<Vec<i64>> {
         Ok(self.pending().await?.iter().map(|migration| migration.version).collect())
     }
@@ -109,18 +140,43 @@ impl Upkeep for SqlStore {
     }
 }
 
-async fn fire(session: &mut (dyn Session + '_), limit: usize) -> Result<(usize, Duration)> {
-    let sql = "select seq, due, postroad.now(), coalesce(octet_length(body), octet_length(bytes), 0)
-               from postroad.timers where due <= postroad.now() order by due, seq limit $1 for update skip locked";
-    let due: Vec<(i64, Timestamp, Timestamp, usize)> = session.query(sql, params![limit]).await?;
-    let late = due.first().map(|(_, due, now, _)| now.since(*due)).unwrap_or_default();
+async fn fire(session: &mut (dyn Session + '_), limit: usize, catch_up: Option<usize>) -> Result<usize> {
+    let pick = |which: &str| {
+        format!(
+            "select seq, key_lane, coalesce(octet_length(body), octet_length(bytes), 0) from postroad.timers
+             where {which} order by due, seq limit $1 for update skip locked"
+        )
+    };
+    let mut due = Vec::<(i64, Option<Lane>, usize)>::new();
+    if let Some(most) = catch_up {
+        let (now, most) = (session.now().await?, most.min(limit));
+        let overdue = now.minus(OVERDUE);
+        if most > 0 {
+            // One queue at a time, so that its steps get whole batches. Order matters only within a queue.
+            let sql = "select seq from (
+                           select seq, queue from postroad.timers where due < $2 order by due, seq limit $3
+                       ) oldest where queue = (select queue from postroad.timers order by due, seq limit 1) limit $1";
+            let oldest: Vec<i64> = session.query(sql, params![most, overdue, LOOK_AHEAD]).await?;
+            due = session.query(&pick("seq = any($2)"), params![most, oldest]).await?;
+        }
+        let mut fresh: Vec<(_, Option<Lane>, _)> =
+            session.query(&pick("due between $2 and $3"), params![limit, overdue, now]).await?;
+        let keys = Vec::from_iter(fresh.iter().filter_map(|(_, key, _)| *key));
+        if !keys.is_empty() {
+            let sql = "select distinct key_lane from postroad.timers where due < $1 and key_lane = any($2)";
+            let behind: Vec<Lane> = session.query(sql, params![overdue, &keys[..]]).await?;
+            fresh.retain(|(_, key, _)| key.is_none_or(|key| !behind.contains(&key)));
+        }
+        due.extend(fresh);
+    } else {
+        due = session.query(&pick("due <= postroad.now()"), params![limit]).await?;
+    }
     let mut bytes = 0;
     let fitting = due.iter().take_while(|(.., size)| {
         bytes += size;
         bytes - size < limits::BATCH_BYTES
     });
-    let seqs: Vec<_> = fitting.map(|(seq, ..)| *seq).collect();
-    Ok((enqueue(session, seqs, "due, seq").await?, late))
+    enqueue(session, fitting.map(|(seq, ..)| *seq).collect(), "due, seq").await
 }
 
 /// Moves locked timers into their queues, in this order.

@@ -46,6 +46,7 @@ struct Kind {
 struct Link {
     connection: SqliteConnection,
     state: Arc<State>,
+    used: Instant,
 }
 
 /// SQLite ends a transaction by itself on some errors, and later statements would then commit one by one.
@@ -190,12 +191,13 @@ impl Connections {
         handle.set_rollback_hook(move || rollback.rolled_back.store(true, SeqCst));
         handle.set_progress_handler(10_000, move || !progress.abandoned.load(Relaxed));
         drop(handle);
-        Ok(Link { connection, state })
+        Ok(Link { connection, state, used: Instant::now() })
     }
 
-    pub async fn close(&self) {
+    /// Closes those that have been idle for this long.
+    pub async fn rest(&self, idle: Duration) {
         for kind in [&self.readers, &self.writer] {
-            let idle = std::mem::take(&mut *lock(&kind.idle));
+            let idle = Vec::from_iter(lock(&kind.idle).extract_if(.., |link| link.used.elapsed() >= idle));
             for link in idle {
                 let _ = link.connection.close().await;
             }
@@ -251,7 +253,9 @@ impl Drop for Checkout {
             *lock(&self.connections.writing_step) = None;
         }
         match self.link.take() {
-            Some(link) if self.ended => lock(&self.connections.kind(self.writes).idle).push(link),
+            Some(link) if self.ended => {
+                lock(&self.connections.kind(self.writes).idle).push(Link { used: Instant::now(), ..link });
+            }
             // Its thread interrupts any running statement and closes the connection, which rolls back.
             Some(link) => link.state.abandoned.store(true, Relaxed),
             None => {}

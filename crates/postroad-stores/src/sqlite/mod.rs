@@ -44,6 +44,13 @@ static DIALECT: Dialect = Dialect {
             // A build without it would undo an order to drain.
             compatible: false,
         },
+        Migration {
+            version: 4,
+            up: include_str!("../../migrations/sqlite/0004_tenants.up.sql"),
+            down: include_str!("../../migrations/sqlite/0004_tenants.down.sql"),
+            // A build without it would run a tenant's step in the wrong database.
+            compatible: false,
+        },
     ],
     bootstrap: "create table if not exists postroad_migrations (
     version integer primary key, checksum text not null, compatible integer not null
@@ -203,8 +210,12 @@ impl Driver for Sqlite {
         Ok(None)
     }
 
+    async fn rest(&self, idle: Duration) {
+        self.connections.rest(idle).await;
+    }
+
     async fn close(&self) {
-        self.connections.close().await;
+        self.rest(Duration::ZERO).await;
         if let Some(file) = lock(&self.node_lock).take() {
             // A child process that is being started may share the descriptor, so closing is not enough.
             let _ = file.unlock();

@@ -138,16 +138,16 @@ fn full_letter() -> Letter {
 pub async fn a_keyless_retry_waits_as_a_timer_that_cannot_be_cancelled(rig: Rig) {
     let mut node = rig.member(A).await;
     rig.post([full_letter()]).await;
-    let message = node.claim(1).await.remove(0);
+    let message = node.claim_for("t", 1).await.remove(0);
     node.end(&message, Outcome::Alone(2)).await;
     node.end(&message, retry(HOUR)).await;
     assert_eq!(rig.cancel(&[message.id], None).await.unwrap(), 0);
     assert!(is_hours(rig.fire(1).await.unwrap().next, 1));
-    assert_eq!(node.claim(1).await, []);
+    assert_eq!(node.claim_for("t", 1).await, []);
 
     rig.ahead(HOUR).await;
     assert_eq!(rig.fire(1).await.unwrap().count, 1);
-    let again = node.claim(1).await.remove(0);
+    let again = node.claim_for("t", 1).await.remove(0);
     assert_eq!(again, after_failure(&message, &again));
     assert!(is_hours(again.due.since(message.due), 1));
 }
@@ -165,7 +165,7 @@ pub async fn a_message_that_runs_alone_stays_held(rig: Rig) {
 pub async fn a_dead_letter_keeps_its_message_and_errors(rig: Rig) {
     let mut node = rig.member(A).await;
     rig.post([full_letter()]).await;
-    let message = node.claim(1).await.remove(0);
+    let message = node.claim_for("t", 1).await.remove(0);
     rig.ahead(HOUR).await;
     // With no key there is none to hold.
     node.end(&message, dead(true)).await;

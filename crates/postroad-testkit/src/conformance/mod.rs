@@ -6,6 +6,7 @@
 pub mod agents;
 pub mod cluster;
 pub mod commits;
+pub mod guests;
 pub mod holds;
 pub mod inspection;
 pub mod instances;
@@ -96,7 +97,16 @@ macro_rules! conformance {
                 a_dead_nodes_slot_counts_a_crash_against_each_tenants_first_message
                 a_tenants_key_is_moved_aside_and_resumed_under_its_slots_lease
             }
+            guests {
+                the_register_changes_only_from_the_edition_that_was_read
+                tidings_have_each_nudge_since_the_last_ones
+                a_store_keeps_its_first_name
+                a_guest_has_the_rules_that_it_adopted_and_none_of_a_visitors
+                a_receipt_lasts_until_some_time_after_it_is_settled
+                a_limited_queue_is_counted_by_tenant
+            }
             timers {
+                fresh_timers_pass_overdue_ones_unless_they_share_a_key
                 timers_fire_oldest_first_and_only_when_due
                 a_time_that_has_passed_makes_no_timer
                 the_longest_delay_saturates

@@ -163,6 +163,10 @@ impl Reader<'_> {
         self.read(&[], &[open("m")], limit).await.unwrap().messages
     }
 
+    pub async fn claim_for(&mut self, tenant: &str, limit: usize) -> Vec<Stored> {
+        self.read(&[], &[open("m").for_tenant(Some(tenant))], limit).await.unwrap().messages
+    }
+
     /// Reads on in every slot.
     pub async fn follow(&mut self, limit: usize) -> Vec<Stored> {
         let mut messages = self.read(&slots(), &[], limit).await.unwrap().messages;
@@ -234,7 +238,7 @@ pub fn profile(app: &str, handles: &[Address]) -> Profile {
         solo: false,
         timeout_ms: 10_000,
         handles: handles.to_vec(),
-        definitions: Vec::new(),
+        ..Profile::default()
     }
 }
 

@@ -7,7 +7,10 @@ use postroad_core::*;
 use super::*;
 
 fn published(name: &str, formerly: &'static [&'static str]) -> Letter {
-    Letter { to: Destination::Subscribers(formerly), ..named(name, letter(name)) }
+    Letter {
+        to: Destination::Subscribers(formerly.iter().map(|name| (*name).into()).collect()),
+        ..named(name, letter(name))
+    }
 }
 
 fn copies(sent: &[Sent]) -> Vec<(bool, usize)> {
@@ -32,13 +35,15 @@ pub async fn ids_times_and_bytes_come_back_the_same(rig: Rig) {
     rig.post([full.clone(), full.clone()]).await;
     let after = rig.now().await.unwrap();
 
-    let (read, key_lane) = (node.follow(10).await, Lane::key("q", Some(tenant), key));
+    let key_lane = Lane::key("q", Some(tenant), key);
+    let lane = Lane::slot("q", key_lane).for_tenant(Some(tenant));
+    let read = node.read(&[lane], &[], 10).await.unwrap().messages;
     let payload = Payload { meta: meta.encode(), history: History::default(), body: body.into() };
     assert_eq!(read.len(), 3);
     for message in &read {
         assert!((before..=after).contains(&message.sent_at));
         let expected = Stored {
-            lane: Lane::slot("q", key_lane),
+            lane,
             seq: message.seq,
             id: full.envelope.id,
             address: address("m"),

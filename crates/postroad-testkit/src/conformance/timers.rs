@@ -114,3 +114,18 @@ pub async fn a_sweep_removes_each_kind_of_record_when_its_time_is_up(rig: Rig) {
     assert_eq!((sweeps(7 * 24).await, left().await), ([2, 1, 0], (1, 0, 0)));
     assert_eq!(rig.shelf(Shelf::Queued).await.len(), 2);
 }
+
+pub async fn fresh_timers_pass_overdue_ones_unless_they_share_a_key(rig: Rig) {
+    let start = rig.now().await.unwrap();
+    let at = |due: Duration, letter| Letter { due: Some(Due::At(start.plus(due))), ..letter };
+    let elsewhere = Letter { to: Destination::Queue("other".into()), ..letter("elsewhere") };
+    rig.post([keyed("k", "old"), elsewhere, letter("older")].map(|letter| at(HOUR, letter))).await;
+    rig.post([keyed("k", "behind"), keyed("j", "fresh")].map(|letter| at(HOUR * 2, letter))).await;
+    rig.shift_clock((start.plus(HOUR * 2).since(rig.now().await.unwrap())).as_micros() as i64 + 1_000)
+        .await
+        .unwrap();
+    let fire = async |overdue| rig.fire_paced(9, Some(overdue)).await.unwrap().count;
+    assert_eq!([fire(0).await, fire(0).await, fire(9).await], [1, 0, 2]);
+    while fire(1).await > 0 {}
+    assert_eq!(rig.bodies(Shelf::Queued).await, ["fresh", "old", "older", "elsewhere", "behind"]);
+}

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::World;
+use super::guests::APART;
 use super::ledger::Ledger;
 use super::link::Link;
 use super::outcomes::Deed;
@@ -210,6 +211,8 @@ pub(super) async fn send(world: Arc<World>) {
             (message.id(format!("{number}-{n}")), true)
         });
         let messages = sent.into_iter().map(|message| (message, false)).chain(published);
+        let messages =
+            messages.map(|(m, publish)| (if number % 3 == 0 { m.tenant(APART) } else { m }, publish));
         plan.extend(
             messages.map(|(message, publish)| (number * 2_000 + world.below(2_000), message, publish)),
         );
@@ -229,5 +232,6 @@ pub(super) async fn end_schedule(world: &World) {
 async fn insist(bus: &Bus, message: Outgoing, publish: bool) {
     while if publish { bus.publish(message.clone()).await } else { bus.send(message.clone()).await }.is_err()
     {
+        sleep(Duration::from_millis(50)).await;
     }
 }

@@ -19,11 +19,13 @@ struct State {
     lossy: bool,
     cut: bool,
     paused_until: Instant,
+    refuses_until: Instant,
 }
 
 impl Link {
     pub fn new(entropy: &Entropy) -> Self {
-        let state = State { lossy: false, cut: false, paused_until: Instant::now() };
+        let state =
+            State { lossy: false, cut: false, paused_until: Instant::now(), refuses_until: Instant::now() };
         Self { entropy: entropy.clone(), state: Mutex::new(state) }
     }
 
@@ -33,6 +35,10 @@ impl Link {
 
     pub fn pause(&self, duration: Duration) {
         lock(&self.state).paused_until = Instant::now() + duration;
+    }
+
+    pub fn refuse(&self, duration: Duration) {
+        lock(&self.state).refuses_until = Instant::now() + duration;
     }
 
     pub fn cut(&self) {
@@ -52,8 +58,8 @@ impl Network for Link {
     async fn cross(&self) -> Result<()> {
         let roll = self.entropy.bits() % 200;
         self.work(if roll == 0 { 300 } else { 3 }).await;
-        let State { lossy, cut, .. } = *lock(&self.state);
-        if cut || (lossy && roll >= 197) {
+        let State { lossy, cut, refuses_until, .. } = *lock(&self.state);
+        if cut || Instant::now() < refuses_until || (lossy && roll >= 197) {
             return Err(faults::STORE_UNAVAILABLE.error("the simulated connection dropped"));
         }
         Ok(())

@@ -3,9 +3,11 @@
 //! While a workload is sent, nodes crash, restart, pause and lose calls or their answers. Then the faults
 //! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3,
 //! as is how each saga and workflow ended, and what a schedule sent. Agents write
-//! all the while, and their commits are checked against G6.
+//! all the while, and their commits are checked against G6. With an odd seed, part of the work is in other
+//! stores, which also refuse and hang.
 
 mod agents;
+mod guests;
 mod instances;
 mod ledger;
 mod link;
@@ -21,6 +23,7 @@ use postroad_core::{Entropy, Timestamp};
 use postroad_stores::memory::Memory;
 use tokio::time::{sleep, timeout};
 
+use self::guests::Guests;
 use self::ledger::Ledger;
 use self::link::Link;
 
@@ -45,6 +48,7 @@ pub fn run(seed: u64) -> Report {
 
 struct World {
     store: Memory,
+    guests: Guests,
     entropy: Entropy,
     ledger: Arc<Ledger>,
     writes: Arc<agents::Writes>,
@@ -55,11 +59,16 @@ impl World {
         self.entropy.bits() % bound
     }
 
+    fn stores(&self) -> impl Iterator<Item = &Memory> {
+        [&self.store].into_iter().chain(self.guests.stores())
+    }
+
     /// An old build lacks one of the handlers.
     async fn start(&self, old_build: bool) -> (Node, Arc<Link>) {
         let link = Arc::new(Link::new(&self.entropy));
         let app = instances::define(workload::app(&self.ledger, &link, old_build), &self.ledger, &link);
         let app = agents::define(app, &self.writes, &link, old_build);
+        let app = self.guests.with_ancillary(self.guests.connect(app, &link));
         let node = app.start_on(Arc::new(self.store.through(link.clone())), self.entropy.clone()).await;
         link.set_lossy(true);
         (node.expect("a node starts on a sound link"), link)
@@ -69,16 +78,19 @@ impl World {
     async fn sender(&self) -> Node {
         let link = Arc::new(Link::new(&self.entropy));
         let store = Arc::new(self.store.through(link.clone()));
-        let node = App::new("sender").start_on(store, self.entropy.clone()).await.expect("the sender starts");
+        let app = self.guests.connect(App::new("sender"), &link);
+        let node = app.start_on(store, self.entropy.clone()).await.expect("the sender starts");
         link.set_lossy(true);
         node
     }
 }
 
 async fn simulate(seed: u64) -> Report {
-    let store = Memory::new(usize::MAX, Timestamp::from(1_800_000_000_000_000));
+    let (now, entropy) = (Timestamp::from(1_800_000_000_000_000), Entropy::seeded(seed));
+    let (store, guests) = (Memory::new(usize::MAX, now), Guests::new(seed % 2 == 1, now, &entropy));
+    guests.enlist(&store, &entropy).await;
     let (ledger, writes) = (Arc::new(Ledger::new()), Arc::default());
-    let world = Arc::new(World { store, entropy: Entropy::seeded(seed), ledger, writes });
+    let world = Arc::new(World { store, guests, entropy, ledger, writes });
     let mut nodes = Vec::new();
     for index in 0..NODES {
         nodes.push(world.start(index == 0).await);
@@ -98,7 +110,10 @@ async fn simulate(seed: u64) -> Report {
                 pauses += 1;
             }
             2 => {
-                drop(world.store.replay(&Filter::default(), 3).await);
+                for store in world.stores() {
+                    drop(store.replay(&Filter::default(), 3).await);
+                }
+                world.guests.disturb(world.below(4), Duration::from_millis(world.below(15_000)));
                 agents::meddle(&world).await;
             }
             kind => {
@@ -120,27 +135,34 @@ async fn simulate(seed: u64) -> Report {
             sender.await.expect("a sender ends");
         }
         instances::end_schedule(&world).await;
-        loop {
+        let mut left = 1;
+        while left > 0 {
             sleep(Duration::from_secs(5)).await;
-            // A call that has failed is refused when it is replayed.
-            let calls = Filter { name: Some("do".into()), ..Filter::default() };
-            let _ = world.store.purge(Shelf::Dead, &calls, usize::MAX).await;
-            // A dead letter that holds its key is replayed, as an operator would, and then succeeds.
-            let _ = world.store.replay(&Filter::default(), usize::MAX).await;
-            let depths = world.store.depths().await.expect("depths");
-            if depths.iter().all(|depth| depth.ready + depth.claimed + depth.scheduled + depth.dead == 0) {
-                break;
+            left = 0;
+            for store in world.stores() {
+                // A call that has failed is refused when it is replayed.
+                let calls = Filter { name: Some("do".into()), ..Filter::default() };
+                let _ = store.purge(Shelf::Dead, &calls, usize::MAX).await;
+                // A dead letter that holds its key is replayed, as an operator would, and then succeeds.
+                let _ = store.replay(&Filter::default(), usize::MAX).await;
+                let depths = store.depths().await.expect("depths");
+                left += depths
+                    .iter()
+                    .map(|depth| depth.ready + depth.claimed + depth.scheduled + depth.dead)
+                    .sum::<u64>();
             }
         }
     });
-    let mut violations = Vec::new();
-    if settled.await.is_err() {
-        let left = world.store.list(Shelf::Queued, &Filter::default(), 0, 3).await;
-        violations.push(format!("G1: work is stranded an hour after the last fault: {left:?}"));
+    let (stranded, mut violations, mut removals) = (settled.await.is_err(), Vec::new(), Vec::new());
+    for store in world.stores() {
+        removals.extend(store.removals(&Filter::default(), usize::MAX).await.expect("removals"));
+        if stranded {
+            let left = (store.depths().await, store.list(Shelf::Queued, &Filter::default(), 0, 3).await);
+            violations.push(format!("G1: work is stranded an hour after the last fault: {left:?}"));
+        }
     }
-    let removals = world.store.removals(&Filter::default(), usize::MAX).await.expect("removals");
     violations.extend(world.ledger.check(&removals));
-    violations.extend(outcomes::check(&world.store, &world.ledger.deeds()).await);
+    violations.extend(outcomes::check(&Vec::from_iter(world.stores()), &world.ledger.deeds()).await);
     violations.extend(agents::check(&world).await);
     Report { trace: [world.ledger.trace(), world.writes.trace()].concat(), crashes, pauses, violations }
 }

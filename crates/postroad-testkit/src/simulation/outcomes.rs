@@ -19,10 +19,14 @@ pub(super) enum Deed {
 }
 
 /// `deeds` are in the order that they committed.
-pub(super) async fn check(store: &Memory, deeds: &[Deed]) -> Vec<String> {
+pub(super) async fn check(stores: &[&Memory], deeds: &[Deed]) -> Vec<String> {
     let list = async |finished| {
         let filter = InstanceFilter { finished, ..InstanceFilter::default() };
-        store.instances(&filter, None, usize::MAX).await.expect("instances")
+        let mut records = Vec::new();
+        for store in stores {
+            records.extend(store.instances(&filter, None, usize::MAX).await.expect("instances"));
+        }
+        records
     };
     let mut violations =
         Vec::from_iter(list(false).await.iter().map(|live| format!("G5: never ended: {live:?}")));

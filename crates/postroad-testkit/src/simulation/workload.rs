@@ -146,9 +146,12 @@ pub(super) async fn send(world: Arc<World>, sender: u64) {
             if let Ok(sent) = node.bus().send_all(burst.iter().map(|(_, outgoing)| outgoing.clone())).await {
                 break sent;
             }
+            sleep(Duration::from_millis(50)).await;
         };
         for ((work, _), sent) in burst.into_iter().zip(sent) {
-            if work.may_be_removed && node.bus().cancel(sent.id).await.unwrap_or(false) {
+            let tenant = format!("tenant-{}", 1 + work.number % 2);
+            let cancel = async { node.bus().tenant(&tenant).await?.cancel(sent.id).await };
+            if work.may_be_removed && cancel.await.unwrap_or(false) {
                 world.ledger.cancelled(work.number);
             }
             world.ledger.sent(sent.id, work);

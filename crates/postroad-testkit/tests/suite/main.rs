@@ -7,3 +7,5 @@ mod elections;
 mod engine;
 mod instances;
 mod manual;
+mod overload;
+mod tenants;

@@ -58,6 +58,9 @@ impl Batch<'_> {
         let mut best = None;
         for (lookup, sought) in &arrival.lookups {
             let Some(instance) = self.find(lookup, *sought).map_err(failed)? else { continue };
+            if lookup.instance().is_some() && !arrival.may_reach(&instance.record) {
+                continue;
+            }
             if instance.is_running() {
                 best = Some(instance.record.id);
                 break;
@@ -80,7 +83,7 @@ impl Batch<'_> {
             (None, Some(input)) if input.starts && may_come => {
                 self.output.count(Counter::InstancesStarted);
                 Opened::new(
-                    InstanceId(self.context.entropy.message_id()),
+                    InstanceId::new(self.context.entropy.message_id(), self.context.site.id),
                     self.definition,
                     delivery.tenant(),
                     now,
@@ -258,6 +261,23 @@ impl Arrival<'_> {
             Sought::Correlation(id) => Some(*id),
             Sought::Instance(_) => None,
         })
+    }
+
+    /// Whether it may reach this instance by its id. One tenant's message does not reach another's, unless that
+    /// instance caused it, or it is about a call between the two.
+    fn may_reach(&self, record: &Record) -> bool {
+        let Delivery { meta, stored, .. } = self.delivery;
+        let about_a_call = || {
+            let said = notice(self.delivery);
+            matches!(
+                said,
+                Ok(Notice::Replied { .. } | Notice::Failed { .. } | Notice::Cancel { call: Some(_), .. })
+            )
+        };
+        stored.tenant.is_none()
+            || stored.tenant == record.tenant
+            || meta.instance.as_ref().is_some_and(|origin| origin.id == record.id)
+            || self.input.is_none() && about_a_call()
     }
 
     fn describe(&self) -> String {

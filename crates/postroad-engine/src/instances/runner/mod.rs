@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use postroad_core::store::{Found, Record, Transfer};
+use postroad_core::store::{Found, Outcome, Record, Transfer};
 use postroad_core::{CorrelationId, Error, InstanceId, Lookup, Sought, faults, lock};
 
 pub(super) use self::deliver::Happening;
@@ -19,6 +19,7 @@ use super::instance::Opened;
 use super::{Cache, Definition};
 use crate::context::Context;
 use crate::steps::{Call, Class, Output};
+use crate::tenants::relay;
 use crate::{Delivery, Failure, Result, Step};
 
 /// How long a message for an instance of a newer build waits before it is tried again.
@@ -95,6 +96,23 @@ impl Runner {
             .map(|(index, delivery)| self.address(index, delivery))
             .collect::<Result<Vec<_>>>()?;
         arrivals.sort_by_key(|arrival| arrival.delivery.stored.seq);
+        // One that has no tenant, and is mapped to the id of an instance in another store, goes there.
+        let mut abroad = BTreeSet::new();
+        for Arrival { index, delivery, lookups, .. } in
+            arrivals.iter().filter(|a| a.delivery.tenant().is_none())
+        {
+            let id = lookups.first().and_then(|(lookup, _)| lookup.instance());
+            if let Some(store) = id.map(InstanceId::store).filter(|store| *store != context.site.id)
+                && let Some(site) = context.directory.find(store).await.map_err(failed)?
+                // Its queue would have it sent back.
+                && !(context.wiring.homes.contains_key(delivery.queue()) || site.is_ancillary())
+            {
+                output.effects.letters.push(relay::forward(context, &site.name, delivery));
+                output.pass_over(*index, Outcome::Done);
+                abroad.insert(*index);
+            }
+        }
+        arrivals.retain(|arrival| !abroad.contains(&arrival.index));
         let mut sought = Vec::new();
         for Arrival { lookups, delivery, .. } in &arrivals {
             sought.extend(lookups.iter().map(|(_, sought)| *sought));
@@ -102,7 +120,7 @@ impl Runner {
         }
 
         *kept_waiting = true;
-        let opened = context.store.open(&sought).await;
+        let opened = context.guard(false, context.store.open(&sought)).await;
         *kept_waiting = false;
         let (begun, found) = opened.map_err(failed)?;
         *lock(transaction) = Some(begun);

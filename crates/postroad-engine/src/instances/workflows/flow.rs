@@ -225,7 +225,9 @@ impl Flow {
     ) {
         match message.content() {
             Ok(content) => {
-                _ = lock(&self.shared).act(place, act(content), message.formerly, |act| order(act, message))
+                let formerly = message.formerly.clone();
+                let formerly = Vec::from_iter(formerly.iter().map(String::as_str));
+                _ = lock(&self.shared).act(place, act(content), &formerly, |act| order(act, message))
             }
             Err(why) => self.diverge(place, why, ()),
         }

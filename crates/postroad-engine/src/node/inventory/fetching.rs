@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use postroad_core::Lane;
 use postroad_core::store::*;
+use postroad_core::{Bucket, Lane};
 use tokio::time::Instant;
 
 use super::{Inventory, Job, Ticket};
@@ -15,6 +15,8 @@ use crate::wiring::handler_lane;
 const SUSPECTS: usize = 64;
 /// And for how long.
 const INHERITED: Duration = Duration::from_secs(30);
+/// How many queues have their lanes read along with the news. Each adds to the cost of every read.
+const WARM_QUEUES: usize = 4;
 
 impl Inventory {
     /// Forgets what only the last call's answer had to be checked against.
@@ -28,14 +30,14 @@ impl Inventory {
     }
 
     /// The next thing to tell the store, which must be told before it is asked for more.
-    pub fn owed(&mut self, now: Instant) -> Option<Request> {
+    pub fn owed(&mut self, now: Instant, slots_too: bool) -> Option<Request> {
         if !self.releases.is_empty() {
             return Some(Request::Release(std::mem::take(&mut self.releases)));
         }
         if !self.moves.is_empty() {
             return Some(Request::MoveAside(self.moves.iter().map(|(aside, _)| *aside).collect()));
         }
-        Some(self.take_left_slots(now)).filter(|slots| !slots.is_empty()).map(Request::GiveUp)
+        slots_too.then(|| self.take_left_slots(now)).filter(|slots| !slots.is_empty()).map(Request::GiveUp)
     }
 
     pub fn release_failed(&mut self, releases: Vec<(Receipt, bool)>) {
@@ -58,7 +60,7 @@ impl Inventory {
         }
         for news in &page.news {
             if let Some(queue) = self.lower(news.lane, news.from) {
-                self.queues[queue].warm_up(news.lane.bucket(), now);
+                self.warm_up(queue, news.lane.bucket(), now);
                 progress = true;
             }
         }
@@ -90,6 +92,15 @@ impl Inventory {
             }
         }
         progress
+    }
+
+    fn warm_up(&mut self, queue: usize, tenant: Bucket, now: Instant) {
+        self.queues[queue].warm_up(tenant, now);
+        self.warm.retain(|other| *other != queue);
+        self.warm.push_front(queue);
+        self.warm
+            .drain(WARM_QUEUES.min(self.warm.len())..)
+            .for_each(|cooled| self.queues[cooled].warm.clear());
     }
 
     fn take_keyed(&mut self, queue: usize, lease: Lease, message: Stored, too_hot: usize, now: Instant) {

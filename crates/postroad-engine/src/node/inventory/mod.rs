@@ -16,7 +16,7 @@ mod planning;
 mod queue;
 mod slots;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,12 +84,16 @@ pub(super) enum Fate {
 #[derive(Default)]
 pub(super) struct Inventory {
     queues: Vec<Queue>,
+    /// The queues that had news last, the latest first.
+    warm: VecDeque<usize>,
     /// For every base lane that the node may read, its queue and the way that its messages are held.
     homes: HashMap<Lane, (usize, usize)>,
     routes: HashMap<Address, Arc<Route>>,
     /// Base lanes whose tenants are not all known, each with whether it was so when the present call began.
     unscanned: BTreeMap<Lane, bool>,
     slots: BTreeMap<Lane, HeldSlot>,
+    /// Spares a walk of all slots before every call.
+    any_leaving: bool,
     /// Every message that is held, and those in `departed`.
     known: HashSet<(i64, MessageId)>,
     /// Messages that were let go since the present call began.
@@ -106,14 +110,15 @@ pub(super) struct Inventory {
     /// When messages stop sharing the suspicion of the first in their slot, so that slow ones do not run alone for hours.
     inherited_until: Option<Instant>,
     draining: bool,
+    /// The node's busy guests, if this is one.
+    stores: usize,
 }
 
 impl Inventory {
     pub fn new(wiring: &Wiring) -> Self {
         let mut inventory = Self::default();
         for (index, (name, routes)) in wiring.by_queue().into_iter().enumerate() {
-            let concurrency = wiring.concurrency.get(name).copied().unwrap_or(Wiring::DEFAULT_CONCURRENCY);
-            let queue = Queue::new(name, concurrency, &routes);
+            let queue = Queue::new(name, wiring.workers(name), &routes);
             for (way, lanes) in queue.open.iter().enumerate() {
                 inventory.homes.extend(lanes.iter().map(|lane| (*lane, (index, way))));
             }
@@ -132,6 +137,11 @@ impl Inventory {
     /// The next message of a queue to run, if it has a free worker.
     pub fn peek(&self, queue: usize) -> Option<&Ticket> {
         self.queues[queue].peek()
+    }
+
+    /// Whether a queue has a message that waits for a worker.
+    pub fn has_waiting(&self, queue: usize) -> bool {
+        self.queues[queue].has_ready()
     }
 
     /// Takes the next message or batch of a queue, and a worker for it.

@@ -13,6 +13,8 @@ use super::queue::{KEYED, Queue};
 
 /// The messages held in each way that a node's busy queues share. One gets at most half.
 const HELD: usize = 8_192;
+/// The least part of that which a store gets, however many are busy.
+const HELD_IN_A_STORE: usize = 512;
 /// The rows of a page, in each way, while tenants share a queue. Whoever sends next waits for that page.
 const SHARED_PAGE: usize = 128;
 /// The most tenants that take their turn in one read.
@@ -30,7 +32,23 @@ struct Room {
 
 impl Inventory {
     pub(super) fn share(&self) -> usize {
-        HELD / self.queues.iter().filter(|queue| queue.held() > 0).count().max(2)
+        (HELD / self.stores.max(1)).max(HELD_IN_A_STORE)
+            / self.queues.iter().filter(|queue| queue.held() > 0).count().max(2)
+    }
+
+    /// Has a tenant store leave room for the node's other busy ones. Together they may ask for twice its workers,
+    /// and one for half, so that it cannot keep them all if it hangs.
+    pub fn share_with(&mut self, stores: usize) {
+        if std::mem::replace(&mut self.stores, stores.max(1)) != self.stores {
+            self.queues.iter_mut().for_each(|queue| queue.narrow((stores / 2).max(2)));
+        }
+    }
+
+    /// Whether it holds messages, and knows of more in the store.
+    pub fn has_backlog(&self) -> bool {
+        self.queues
+            .iter()
+            .any(|queue| queue.held() > 0 && queue.unread.iter().any(|unread| !unread.is_empty()))
     }
 
     fn read_slots<'a>(&'a self, queue: &Queue) -> impl Iterator<Item = Lease> + 'a {

@@ -39,6 +39,8 @@ pub(super) struct Queue {
     /// The tenants whose lanes are all read along with the news, since more is likely to come, and until when.
     pub warm: VecDeque<(Bucket, Instant)>,
     pub unread: [Unread; 3],
+    /// Its workers, and how many of them this store may have.
+    workers: usize,
     concurrency: usize,
     /// The most messages that one of its steps takes.
     pub batch: usize,
@@ -91,6 +93,7 @@ impl Queue {
             paused: false,
             warm: VecDeque::new(),
             unread: Default::default(),
+            workers: concurrency,
             concurrency,
             batch: routes
                 .iter()
@@ -107,6 +110,10 @@ impl Queue {
             ready: BTreeMap::new(),
             keys: BTreeMap::new(),
         }
+    }
+
+    pub fn narrow(&mut self, parts: usize) {
+        self.concurrency = self.workers.div_ceil(parts);
     }
 
     pub fn held(&self) -> usize {
@@ -163,6 +170,10 @@ impl Queue {
     /// A key with this many followers is too hot: a few like it would fill the window and leave workers idle.
     pub fn too_hot(&self, most: usize) -> usize {
         (self.windows(most)[KEYED] / self.concurrency).max(self.batch.min(most / 4)).max(1)
+    }
+
+    pub fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
     }
 
     pub fn is_starved(&self) -> bool {

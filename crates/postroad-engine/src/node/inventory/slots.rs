@@ -13,6 +13,8 @@ use super::Inventory;
 const HANDOVER: Duration = Duration::from_secs(1);
 /// How long it is put off.
 const PUT_OFF: Duration = Duration::from_secs(10);
+/// How many slots begin to leave after one survey. Their keys stand still until the next owner has read them.
+const HANDED_AT_ONCE: usize = 256;
 
 pub(super) struct HeldSlot {
     pub lease: Lease,
@@ -62,6 +64,7 @@ impl Inventory {
             match slot.state {
                 _ if keep => slot.state = State::Reading,
                 State::Leaving(_) => {}
+                _ if leaving.len() >= HANDED_AT_ONCE && needs.is_empty() => {}
                 State::PutOff(since) if now - since < PUT_OFF => {}
                 State::Reading | State::PutOff(_) => {
                     slot.state = State::Leaving(now);
@@ -73,6 +76,7 @@ impl Inventory {
         self.rescan(&taken);
         self.check_holds = true;
         if !leaving.is_empty() {
+            self.any_leaving = true;
             for queue in 0..self.queues.len() {
                 self.hand_back_waiting(queue, |job| leaving.contains(&job.ticket.receipt.home().base()));
             }
@@ -82,7 +86,7 @@ impl Inventory {
 
     /// Lets go of the leaving slots that have nothing running, and returns them.
     pub(super) fn take_left_slots(&mut self, now: Instant) -> Vec<Lane> {
-        if !self.draining && self.slots.values().all(HeldSlot::is_read) {
+        if !self.draining && !self.any_leaving {
             return Vec::new();
         }
         let busy: BTreeSet<_> =
@@ -97,6 +101,7 @@ impl Inventory {
                 (slot.state, self.check_holds) = (State::PutOff(now), true);
             }
         }
+        self.any_leaving = !self.slots.values().all(HeldSlot::is_read);
         left.into_iter().collect()
     }
 }

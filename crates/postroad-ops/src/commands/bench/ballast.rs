@@ -13,7 +13,7 @@ use super::scenarios::{DAY, sql};
 
 const BATCH: u32 = 5_000;
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "What the store holds beforehand, for saga and workflow")]
 pub(super) struct Ballast {
     /// Finished instances
@@ -25,9 +25,18 @@ pub(super) struct Ballast {
     /// Timers that are not yet due
     #[arg(long, value_name = "COUNT", default_value_t = 0)]
     pub timers: u32,
+    /// Finished instances that outlast two days.
+    #[arg(skip)]
+    lasting: u32,
 }
 
 impl Ballast {
+    /// So many finished instances, of which a tenth are due to be removed a day from now.
+    #[cfg(feature = "postgres")]
+    pub fn aging(count: u32) -> Self {
+        Self { finished: count / 10, lasting: count - count / 10, ..Self::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.finished == 0 && self.expired == 0 && self.timers == 0
     }
@@ -35,8 +44,13 @@ impl Ballast {
     pub async fn fill(&self, scratch: &Scratch, bus: &Bus, progress: &ProgressBar) -> Result<()> {
         let (entropy, now) = (Entropy::default(), bus.store().now().await?);
         progress.set_message("filling");
-        progress.set_length([self.finished, self.expired, self.timers].map(u64::from).iter().sum());
-        for (count, until) in [(self.expired, now.minus(DAY)), (self.finished, now.plus(DAY))] {
+        progress
+            .set_length([self.finished, self.expired, self.timers, self.lasting].map(u64::from).iter().sum());
+        for (count, until) in [
+            (self.expired, now.minus(DAY)),
+            (self.finished, now.plus(DAY)),
+            (self.lasting, now.plus(DAY * 30)),
+        ] {
             for batch in batches(count) {
                 let mut changes = Changes::default();
                 for n in batch {
@@ -103,7 +117,7 @@ fn batches(count: u32) -> impl Iterator<Item = std::ops::Range<u32>> {
 
 /// Does now what the server would have done while such a store filled, so that it does not do it during the run.
 #[cfg_attr(not(feature = "postgres"), expect(unused_variables))]
-async fn vacuum(scratch: &Scratch, bus: &Bus) -> Result<()> {
+pub(super) async fn vacuum(scratch: &Scratch, bus: &Bus) -> Result<()> {
     #[cfg(feature = "postgres")]
     {
         let mut held = bus.store().begin().await?;

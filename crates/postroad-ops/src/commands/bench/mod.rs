@@ -6,7 +6,17 @@ mod fairness;
 #[cfg(feature = "postgres")]
 mod floor;
 mod instances;
+#[cfg(feature = "postgres")]
+mod plot;
+#[cfg(feature = "postgres")]
+mod proxy;
 mod scenarios;
+#[cfg(feature = "postgres")]
+mod stampede;
+#[cfg(feature = "postgres")]
+mod tenants;
+#[cfg(feature = "postgres")]
+mod trials;
 
 use std::time::Duration;
 
@@ -43,9 +53,18 @@ enum Scenario {
     Timers,
     /// Agents: planned for 50 nodes, then started on 3, and what the steady cluster writes
     Agents,
+    /// A database for each tenant, on 1 node and on 3: idle, under load, and with one database refusing
+    Tenants,
+    /// Five nodes that start at once on overdue timers, beside live traffic, in a store that is throttled
+    Stampede,
 }
 
 impl Scenario {
+    /// Whether it runs several nodes behind a proxy.
+    fn is_trial(self) -> bool {
+        matches!(self, Self::Tenants | Self::Stampede)
+    }
+
     fn has_instances(self) -> bool {
         matches!(self, Self::Saga | Self::Workflow)
     }
@@ -54,12 +73,24 @@ impl Scenario {
 #[derive(Debug, clap::Args)]
 pub(super) struct Bench {
     scenario: Scenario,
-    /// How many messages, instances or agents [default: enough for a few seconds]
+    /// How many messages, instances, timers or agents [default: enough for a few seconds]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
     messages: Option<u32>,
     /// On PostgreSQL, also measure bare SQL doing the same job
     #[arg(long)]
     floor: bool,
+    /// For tenants: how many databases to create [default: 300]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(3..=10_000))]
+    databases: Option<u32>,
+    /// For tenants and stampede: how long to measure each steady state [default: 20]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..=3_600))]
+    seconds: Option<u64>,
+    /// For stampede: also run with the governor off, and draw both runs in this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<std::path::PathBuf>,
+    /// For stampede: 3 definitions and a tenth of the live traffic, which a debug build keeps up with
+    #[arg(long, hide = true)]
+    small: bool,
     #[command(flatten)]
     ballast: Ballast,
 }
@@ -152,6 +183,25 @@ fn peak_memory_mib() -> Option<u64> {
 
 impl Bench {
     pub async fn run(self, console: &Console) -> console::Result {
+        let is = |scenario| self.scenario == scenario;
+        let misplaced = [
+            ("--databases", self.databases.is_some() && !is(Scenario::Tenants)),
+            ("--messages", self.messages.is_some() && is(Scenario::Tenants)),
+            ("--plot", self.plot.is_some() && !is(Scenario::Stampede)),
+            ("--seconds", self.seconds.is_some() && !self.scenario.is_trial()),
+            ("--floor", self.floor && self.scenario.is_trial()),
+            ("--finished, --expired or --timers", !self.ballast.is_empty() && self.scenario.is_trial()),
+        ];
+        if let Some((option, _)) = misplaced.iter().find(|(_, misplaced)| *misplaced) {
+            return Err(Stop::Usage(format!("this scenario takes no {option}: see `postroad bench --help`")));
+        }
+        if self.scenario.is_trial() {
+            #[cfg(feature = "postgres")]
+            if console.store.kind()? == StoreKind::Postgres {
+                return self.run_trial(console).await;
+            }
+            return Err(Stop::Failed("this scenario needs a PostgreSQL store".into()));
+        }
         let measured = self.measure(&console.store, &console::progress(Some(0))).await;
         let figures = measured.map_err(|error| Stop::Failed(error.to_string()))?;
         if console.json { console::print_json(&figures) } else { console::print(figures) }
@@ -173,7 +223,7 @@ impl Bench {
         }
         let usual = match (self.scenario, kind) {
             (Scenario::Saga | Scenario::Workflow, _) => 30_000,
-            (Scenario::Timers, _) => 100_000,
+            (Scenario::Timers | Scenario::Tenants | Scenario::Stampede, _) => 100_000,
             (Scenario::Agents, _) => 10_000,
             (Scenario::Latency, _) => 500,
             (Scenario::Fairness, StoreKind::Memory) => 200_000,

@@ -256,3 +256,16 @@ pub(super) async fn all_committed(node: &Node, messages: usize, progress: &Progr
     }
     Ok(())
 }
+
+/// Waits for a condition, and fails if that takes far too long.
+#[cfg(feature = "postgres")]
+pub(super) async fn until(what: &str, mut done: impl FnMut() -> bool) -> Result<()> {
+    let started = Instant::now();
+    while !done() {
+        if started.elapsed() > STUCK * 30 {
+            return Err(format!("gave up waiting for {what}").into());
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    Ok(())
+}

@@ -9,6 +9,6 @@ mod parking;
 mod plans;
 mod races;
 mod recovery;
-mod shop;
+pub mod shop;
 mod sqlite;
 mod transactions;

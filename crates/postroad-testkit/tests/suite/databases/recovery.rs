@@ -142,9 +142,12 @@ async fn a_jump_of_the_stores_clock_evicts_nobody_and_frees_nothing() {
     let Some(db) = Db::shared().await else { return };
     let nodes = two_nodes(&db.url).await;
     let settled = "(select count(*) = 2 and min(held) = 16 from (
-                       select count(*) as held from postroad.leases where node is not null group by node) shares)";
+                       select count(*) as held from postroad.leases
+                       where node is not null and name ^@ 'slot://q/' group by node) shares)";
     db.until(settled).await;
-    let leases = async || db.sql("select node || ' ' || epoch from postroad.leases order by id").await;
+    let leases = async || {
+        db.sql("select node || ' ' || epoch from postroad.leases where name ^@ 'slot://q/' order by id").await
+    };
     let (before, store) = (leases().await, nodes[0].bus().store());
     for (round, hours) in (0..).zip([2, -2, 0]) {
         nodes[0].bus().send_all(jobs(round * 12..(round + 1) * 12)).await.unwrap();

@@ -30,6 +30,10 @@ pub enum Act {
     Sql(String),
     SwallowSql(String),
     Send(i64),
+    /// Sends a job that writes, with a key, for this tenant.
+    SendFor(String, i64),
+    /// Fails while this gate is shut.
+    FailUnless(u8),
     /// Waits until the test opens this gate.
     Wait(u8),
     /// The same, blocking its thread, and only on the first run.
@@ -122,6 +126,8 @@ impl Lab {
                 Act::Sql(sql) => run_sql(step, &sql).await?,
                 Act::SwallowSql(sql) => assert!(run_sql(step, &sql).await.is_err()),
                 Act::Send(n) => _ = step.send(job(n, [])),
+                Act::SendFor(tenant, n) => _ = step.send(job(n, [Act::Write]).tenant(tenant).key("k")),
+                Act::FailUnless(gate) if !is_open(gate) => return Err("the gate is shut".into()),
                 Act::Wait(gate) => drop(self.gates.subscribe().wait_for(|open| open.contains(&gate)).await),
                 Act::Block(gate) => {
                     while first && !is_open(gate) {
@@ -131,7 +137,7 @@ impl Lab {
                 Act::DeadUnless(gate) if !is_open(gate) => {
                     return Err(Failure::permanent("the gate is shut"));
                 }
-                Act::DeadUnless(_) | Act::First(_) => {}
+                Act::DeadUnless(_) | Act::FailUnless(_) | Act::First(_) => {}
                 Act::Fail(text) => return Err(text.into()),
                 Act::RetryAfter(delay) => return Err(Failure::retry_after(delay, "come back later")),
                 Act::Snooze(delay) => return Err(Failure::snooze(delay)),

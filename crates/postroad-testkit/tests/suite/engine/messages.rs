@@ -275,11 +275,12 @@ async fn a_request_gets_its_reply_or_its_failure_from_another_process(store: Tes
 
 async fn a_paused_queue_keeps_its_messages_until_it_is_resumed(store: TestStore) {
     let lab = Lab::new();
+    // First, since a read that is under way may not see it.
+    store.open().await.set_paused("lab", true).await.unwrap();
     let node =
         start(lab.app().handle_with(Envelopes::default(), Envelopes::note).route::<Note>("other"), &store)
             .await;
     let bus = node.bus();
-    bus.store().set_paused("lab", true).await.unwrap();
     bus.send_all([job(1, []), job(2, []).key("k"), job(3, []).key("k")]).await.unwrap();
     bus.request::<()>(Note(None), AGES).await.unwrap();
     node.until_idle().await.unwrap();

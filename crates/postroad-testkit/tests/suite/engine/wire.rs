@@ -1,6 +1,7 @@
 //! Nodes on one memory store, each through a connection that a test can break.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use postroad::{App, Node, faults};
@@ -14,11 +15,19 @@ use tokio::time::sleep;
 pub struct Wire {
     pub frozen: watch::Sender<bool>,
     pub down: watch::Sender<bool>,
+    crossings: AtomicUsize,
+}
+
+impl Wire {
+    pub fn crossings(&self) -> usize {
+        self.crossings.load(Relaxed)
+    }
 }
 
 #[async_trait::async_trait]
 impl Network for Wire {
     async fn cross(&self) -> Result<(), postroad::Error> {
+        self.crossings.fetch_add(1, Relaxed);
         drop(self.frozen.subscribe().wait_for(|frozen| !frozen).await);
         sleep(Duration::from_millis(1)).await;
         if *self.down.borrow() { Err(faults::STORE_UNAVAILABLE.error("it is down")) } else { Ok(()) }

@@ -1,12 +1,14 @@
 //! Describing an application, and starting it.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod checks;
+
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use postroad_core::store::{InstanceKind, SharedStore};
-use postroad_core::{Address, Entropy, Error, Monitor, faults, limits};
+use postroad_core::{Entropy, Error, Monitor};
 use postroad_stores::StoreOptions;
 use serde::Serialize;
 
@@ -14,8 +16,9 @@ use crate::agents::{Agents, erase_work};
 use crate::context::Context;
 use crate::instances::{Definition, schedules};
 use crate::steps::{Call, DynMiddleware, erase};
-use crate::wiring::{Route, Settings, Wiring};
-use crate::{Agent, Capacity, Lease, Scaling};
+use crate::tenants::Opener;
+use crate::wiring::Settings;
+use crate::{Agent, Breaker, Capacity, Lease, Scaling};
 use crate::{Handler, Input, Message, Method, Middleware, Node, Policy, Saga, Schedule, Workflow};
 
 /// An application: a name, handlers and settings. Every process of one service uses the same name.
@@ -53,6 +56,11 @@ pub struct App {
     middleware: Vec<Arc<dyn DynMiddleware>>,
     passed_headers: Vec<String>,
     agents: Agents,
+    /// Each with its queues.
+    ancillaries: Vec<(String, StoreOptions, Vec<String>)>,
+    breakers: BTreeMap<String, Breaker>,
+    depth_limits: BTreeMap<String, u64>,
+    opener: Option<Opener>,
     settings: Settings,
 }
 
@@ -97,6 +105,10 @@ impl App {
             middleware: Vec::new(),
             passed_headers: Vec::new(),
             agents: Agents::default(),
+            ancillaries: Vec::new(),
+            breakers: BTreeMap::new(),
+            depth_limits: BTreeMap::new(),
+            opener: None,
             settings: Settings::default(),
         }
     }
@@ -190,6 +202,31 @@ impl App {
         self
     }
 
+    /// The circuit breaker of a queue, in place of the default one. That of a saga or a workflow never opens.
+    pub fn breaker(mut self, queue: impl Into<String>, breaker: Breaker) -> Self {
+        self.breakers.insert(queue.into(), breaker);
+        self
+    }
+
+    /// Refuses sends from outside steps, in every process, while a queue has this many messages of their tenant.
+    /// It stays in the store until `postroad queues limit` removes it.
+    pub fn depth_limit(mut self, queue: impl Into<String>, messages: u64) -> Self {
+        self.depth_limits.insert(queue.into(), messages);
+        self
+    }
+
+    /// Gives a module a store of its own: these queues are kept in it, and their steps' transactions open in it.
+    /// The queue of a subscription, a saga or a workflow is `app/name`.
+    pub fn ancillary(
+        mut self,
+        name: impl Into<String>,
+        store: impl Into<StoreOptions>,
+        queues: impl IntoIterator<Item: Into<String>>,
+    ) -> Self {
+        self.ancillaries.push((name.into(), store.into(), queues.into_iter().map(Into::into).collect()));
+        self
+    }
+
     /// Runs `middleware` around every handler. The first that is added is outermost. The steps of sagas and
     /// workflows have none; the handlers that they call do.
     pub fn middleware(mut self, middleware: impl Middleware) -> Self {
@@ -261,6 +298,12 @@ impl App {
         self
     }
 
+    /// How often the [depths](postroad_core::Metrics::depths) of queues are read, or `None` for never. 5 s by default.
+    pub fn gauge_period(mut self, period: impl Into<Option<Duration>>) -> Self {
+        self.settings.gauge_period = period.into();
+        self
+    }
+
     /// How long running steps get to finish at shutdown, and an agent to stop. 25 s by default.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.settings.drain_timeout = timeout;
@@ -276,13 +319,12 @@ impl App {
 
     /// Opens the store, migrates it, and starts a node. Every mistake in the wiring is reported at once.
     pub async fn start(self, store: impl Into<StoreOptions>) -> Result<Node, Error> {
-        let (wiring, options, monitor) = (self.wire()?, store.into(), Monitor::default());
+        let (wiring, options, monitor) = (self.wire(false)?, store.into().as_main(), Monitor::default());
         let store = postroad_stores::open(&options, &monitor).await?;
-        let context =
-            Context { id_window: options.id_window(), ..Context::new(store.clone(), monitor, wiring) };
-        let started = Node::start(Arc::new(context)).await;
+        let context = Arc::new(Context::new(store, &options, monitor, wiring, Entropy::default()));
+        let started = Node::start(context.clone()).await;
         if started.is_err() {
-            store.close().await;
+            context.directory.close().await;
         }
         started
     }
@@ -290,8 +332,14 @@ impl App {
     /// Starts a node on a store that is open already, with all its randomness from `entropy`.
     #[doc(hidden)]
     pub async fn start_on(self, store: SharedStore, entropy: Entropy) -> Result<Node, Error> {
-        Node::start(Arc::new(Context { entropy, ..Context::new(store, Monitor::default(), self.wire()?) }))
-            .await
+        let (options, wiring) = (StoreOptions::new("memory://"), self.wire(false)?);
+        Node::start(Arc::new(Context::new(store, &options, Monitor::default(), wiring, entropy))).await
+    }
+
+    /// Takes each store but the main one from `open`, by its name.
+    #[doc(hidden)]
+    pub fn guests_from(self, open: impl Fn(&str) -> SharedStore + Send + Sync + 'static) -> Self {
+        Self { opener: Some(Arc::new(open)), ..self }
     }
 
     fn register<I: Input>(mut self, subscription: Option<&str>, call: Arc<dyn Call>) -> Self {
@@ -304,144 +352,6 @@ impl App {
             call,
         });
         self
-    }
-
-    pub(crate) fn wire(&self) -> Result<Wiring, Error> {
-        let mut wiring = Wiring {
-            app: Some(self.name.clone()),
-            routes: Vec::new(),
-            queues: self.queues.iter().cloned().collect(),
-            concurrency: self.concurrency.clone(),
-            middleware: self.middleware.clone(),
-            passed_headers: (!self.passed_headers.is_empty()).then(|| self.passed_headers.clone().into()),
-            settings: self.settings,
-            definitions: BTreeMap::new(),
-            schedules: self.schedules.clone(),
-            agents: self.agents.clone(),
-        };
-        let policies: BTreeMap<_, _> = self.policies.iter().copied().collect();
-        for handler in &self.handlers {
-            let subscription = handler.subscription.as_ref().map(|name| format!("{}/{name}", self.name));
-            let queue = subscription.as_deref().or(wiring.queue_of(handler.name, handler.type_queue));
-            let queue = queue.unwrap_or_default().to_owned();
-            wiring.routes.extend([&handler.name].into_iter().chain(handler.formerly).map(|name| {
-                Arc::new(Route {
-                    address: Address {
-                        queue: queue.clone(),
-                        subscription: subscription.clone(),
-                        name: (*name).into(),
-                    },
-                    call: handler.call.clone(),
-                    batch: handler.batch,
-                    instances: false,
-                    policy: policies.get(handler.name).copied().unwrap_or(self.default_policy),
-                })
-            }));
-        }
-        wiring.define(&self.name, &self.definitions, self.default_policy);
-        let mistakes = self.mistakes(&wiring);
-        if mistakes.is_empty() {
-            self.agents.election(&self.name)?;
-            return Ok(wiring);
-        }
-        let list: String = mistakes.iter().map(|mistake| format!("\n- {mistake}")).collect();
-        Err(faults::BAD_WIRING.error(format!("the app {:?} cannot start:{list}\n", self.name)))
-    }
-
-    fn mistakes(&self, wiring: &Wiring) -> BTreeSet<String> {
-        let mut found = BTreeSet::from_iter(self.agents.mistakes());
-        let addresses = wiring.routes.iter().map(|route| &route.address);
-        let names = [("the app", &self.name)]
-            .into_iter()
-            .chain(
-                self.handlers
-                    .iter()
-                    .filter_map(|handler| Some(("the subscription", handler.subscription.as_ref()?))),
-            )
-            .chain(self.queues.iter().map(|(_, queue)| ("the queue", queue)))
-            .chain(
-                addresses.flat_map(|address| [("the queue", &address.queue), ("the type", &address.name)]),
-            );
-        found.extend(
-            names.filter_map(|(what, name)| Some(limits::check_name(what, name).err()?.message().to_owned())),
-        );
-        if self.name.contains('/') {
-            found.insert("an app's name cannot hold a slash".into());
-        }
-
-        let mut seen =
-            BTreeSet::from_iter(self.handlers.iter().filter_map(|handler| handler.subscription.as_ref()));
-        for definition @ Definition { name, kind, .. } in &self.definitions {
-            let mut mistakes = definition.mistakes();
-            if name.is_empty() || name.contains('/') {
-                mistakes.push("needs a name with no slash".into());
-            }
-            if !seen.insert(name) {
-                mistakes.push("has the name of another definition or of a subscription".into());
-            }
-            found.extend(mistakes.into_iter().map(|mistake| format!("the {kind} {name:?} {mistake}")));
-        }
-
-        let mut seen = BTreeSet::new();
-        for schedule @ Schedule { name, .. } in &self.schedules {
-            found.extend(schedule.mistake());
-            if name.contains('/') || !seen.insert(name) {
-                found.insert(format!("the schedule {name:?} needs a name of its own, with no slash"));
-            }
-        }
-
-        let mut seen = BTreeSet::new();
-        found.extend(
-            wiring
-                .routes
-                .iter()
-                .filter(|route| !route.instances)
-                .map(|route| &route.address)
-                .filter(|address| !seen.insert(*address))
-                .map(|a| format!("there are two handlers for {a}")),
-        );
-        for (name, queue) in self.queues.iter().filter(|(name, queue)| wiring.queues.get(name) != Some(queue))
-        {
-            found.insert(format!("{name:?} is routed to {queue:?} and to another queue"));
-        }
-        let mut seen = BTreeSet::new();
-        for (name, policy) in &self.policies {
-            if !seen.insert(name) {
-                found.insert(format!("{name:?} has two policies"));
-            }
-            if !self.handlers.iter().any(|handler| handler.name == *name) {
-                found.insert(format!("{name:?} has a policy and no handler"));
-            }
-            found.extend(policy.mistake().map(|why| format!("the policy of {name:?} is wrong: {why}")));
-        }
-        found.extend(self.default_policy.mistake().map(|why| format!("the default policy is wrong: {why}")));
-
-        let queues = wiring.by_queue();
-        for (queue, steps) in &self.concurrency {
-            if !queues.contains_key(queue.as_str()) {
-                let known = Vec::from_iter(queues.keys());
-                found.insert(format!(
-                    "the queue {queue:?} has a concurrency and no handler; the app handles {known:?}"
-                ));
-            }
-            if !(1..=100_000).contains(steps) {
-                found.insert(format!("the concurrency of {queue:?} is {steps}; expected 1 to 100,000"));
-            }
-        }
-        let Settings { heartbeat, node_timeout, poll_interval, hang_timeout, .. } = self.settings;
-        let usable = Duration::from_millis(1)..=Duration::from_secs(86_400);
-        if !usable.contains(&heartbeat) || node_timeout / 3 < heartbeat {
-            found.insert(format!(
-                "the heartbeat is {heartbeat:?} with eviction after {node_timeout:?}; expected 1 ms to a day, and \
-                 eviction after three beats or more"
-            ));
-        }
-        if poll_interval.is_some_and(|interval| !usable.contains(&interval)) || hang_timeout.is_zero() {
-            found.insert(
-                "the poll interval must be from 1 ms to a day, and the hang timeout above zero".into(),
-            );
-        }
-        found
     }
 }
 

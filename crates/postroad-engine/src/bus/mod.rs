@@ -1,19 +1,25 @@
 //! Sending from outside a step: by itself, or inside the user's own transaction.
 
+mod within;
+
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use postroad_core::store::{AnyConnection, Payload, Sent, SharedStore, Stored, Wake};
 use postroad_core::{
-    Counter, Destination, Error, Lane, Letter, MessageId, Metrics, Monitor, NodeId, Result, faults, scope,
+    Counter, Destination, Entropy, Gauge, InstanceId, Lane, Letter, MessageId, Metrics, Monitor, NodeId,
+    Result, StoreId, faults, scope,
 };
 use postroad_stores::StoreOptions;
 use serde::de::DeserializeOwned;
 
+pub use self::within::{Connection, Within};
 use crate::context::Context;
-use crate::replies::{PendingReply, decode_reply};
+use crate::replies::decode_reply;
 use crate::steps::{Class, Executed, execute};
+use crate::tenants::Site;
 use crate::wiring::Wiring;
 use crate::{Advice, Delivery, Failure, LeaseGuard, Outgoing};
 
@@ -24,10 +30,39 @@ pub struct Bus(pub(crate) Arc<Context>);
 impl Bus {
     /// Connects a process that only sends. It runs no node, and can share a SQLite file with one.
     pub async fn connect(store: impl Into<StoreOptions>) -> Result<Self> {
-        let (options, monitor) = (store.into(), Monitor::default());
+        let (options, monitor) = (store.into().as_main(), Monitor::default());
         let store = postroad_stores::open(&options, &monitor).await?;
-        let context = Context::new(store, monitor, Wiring::default());
-        Ok(Self(Arc::new(Context { id_window: options.id_window(), ..context })))
+        Ok(Self(Arc::new(Context::new(store, &options, monitor, Wiring::default(), Entropy::default()))))
+    }
+
+    /// The bus of a tenant. What it sends is that tenant's unless it names another, [`Bus::within`] takes a
+    /// transaction in that tenant's database, and [`Bus::cancel`] looks there.
+    pub async fn tenant(&self, tenant: &str) -> Result<Self> {
+        let looked_up = self.0.directory.look_up(tenant).await;
+        let (site, _) = looked_up.inspect_err(|error| self.alone().count(error))?;
+        let mut context = self.0.anew(&site).await?;
+        context.tenant = Some(tenant.into());
+        Ok(Self(Arc::new(context)))
+    }
+
+    /// The bus of one of the app's [ancillary stores](crate::App::ancillary), for `within` and `cancel`.
+    pub async fn ancillary(&self, name: &str) -> Result<Self> {
+        self.in_store(&format!("{}/{name}", self.0.wiring.app_name())).await
+    }
+
+    /// The bus of the store with this full name.
+    #[doc(hidden)]
+    pub async fn in_store(&self, name: &str) -> Result<Self> {
+        let site = self.0.directory.find(StoreId::of(name)).await?.filter(|site| site.name == name);
+        let site = site.ok_or_else(|| faults::NOT_FOUND.error(format!("there is no store {name:?}")))?;
+        self.0.main().at(&site).await.map(Self)
+    }
+
+    /// The bus of the store that has this instance, if that is known, and otherwise this one.
+    #[doc(hidden)]
+    pub async fn of_instance(&self, instance: InstanceId) -> Result<Self> {
+        let site = self.0.directory.find(instance.store()).await?;
+        self.0.at(site.as_ref().unwrap_or(&self.0.site)).await.map(Self)
     }
 
     /// Sends a message to its queue. When this returns, the message is stored.
@@ -40,7 +75,8 @@ impl Bus {
         self.alone().publish(message).await
     }
 
-    /// Sends all the messages, in order, or none.
+    /// Sends all the messages, in order, or none. If they are for several stores, that holds for each store, and
+    /// an error has the [`Unsent`](crate::Unsent) ones.
     pub async fn send_all(&self, messages: impl IntoIterator<Item: Into<Outgoing>>) -> Result<Vec<Sent>> {
         self.alone().send_all(messages).await
     }
@@ -74,14 +110,17 @@ impl Bus {
     /// The message is not stored: it takes no place in its key's order, its id is not remembered, and it is
     /// not retried. A failure goes to the caller.
     pub async fn invoke<R: DeserializeOwned>(&self, message: impl Into<Outgoing>) -> Result<R, Failure> {
-        let context = &self.0;
         let refused = |error| Failure::found(error, Class::Permanent);
         let (route, delivery) = self.addressed(message.into()).map_err(refused)?;
+        let home = self.0.directory.home(&self.0.site, None, route.ancillary, delivery.tenant()).await;
+        let context = &self.0.main().at(&home.map_err(refused)?).await.map_err(refused)?;
         let Executed { effects, sent, reply } =
             execute(context, &route, &mut vec![delivery], NodeId(0), &[]).await?;
         let steps = [effects];
         let sent = match sent {
-            None if !steps[0].is_bare() => context.store.commit(NodeId(0), &steps).await.map_err(refused)?,
+            None if !steps[0].is_bare() => {
+                context.guard(true, context.store.commit(NodeId(0), &steps)).await.map_err(refused)?
+            }
             sent => sent.unwrap_or_default(),
         };
         context.committed(&steps, &sent);
@@ -93,7 +132,7 @@ impl Bus {
     ///
     /// It lasts until the guard is dropped, or the node's membership ends.
     pub async fn lease(&self, name: &str) -> Result<Option<LeaseGuard>> {
-        crate::agents::request_lease(&self.0, name).await.inspect_err(|error| self.alone().count(error))
+        crate::agents::request_lease(self.0.main(), name).await.inspect_err(|error| self.alone().count(error))
     }
 
     /// Lists the members of the app's families again now. Other nodes follow once this one finds a change.
@@ -103,26 +142,49 @@ impl Bus {
 
     /// How many nodes the app's leader says that there should be. There is none for a moment after an election.
     pub async fn advice(&self) -> Result<Option<Advice>> {
-        let glance = self.0.store.glance(self.0.wiring.app_name()).await?;
+        let glance = self.0.main().store.glance(self.0.wiring.app_name()).await?;
         Ok(glance.nodes.into_iter().find_map(|node| serde_json::from_value(node.vitals.advice?).ok()))
     }
 
     /// The counters and gauges of this bus and its node.
     pub fn metrics(&self) -> Metrics {
-        self.0.monitor.metrics()
+        let (Context { monitor, store, directory, .. }, register) =
+            (&**self.0.main(), self.0.directory.register());
+        let connections = store.usage().connections;
+        monitor.set(Gauge::Connections, connections.map(|(open, _)| open));
+        monitor.set(Gauge::ConnectionBudget, connections.map(|(_, most)| most));
+        let count = |which: fn(&Site) -> bool| {
+            directory.has_guests().then(|| register.guests.values().filter(|site| which(site)).count())
+        };
+        monitor.set(Gauge::StoresOwned, count(Site::is_owned));
+        monitor
+            .set(Gauge::StoresBraked, count(|site| site.brake.iter().any(|brake| brake.since().is_some())));
+        monitor.set(Gauge::CircuitsOpen, Some(self.0.governor.open_circuits.load(Relaxed)));
+        monitor.metrics()
     }
 
     /// Tells nodes of the last sends, and closes the connections. Without it they find them by polling.
     pub async fn close(self) {
         // A node's bus is closed by the node.
         if self.0.wiring.app.is_none() {
-            self.0.store.close().await;
+            self.0.directory.close().await;
         }
     }
 
     #[doc(hidden)]
     pub fn store(&self) -> &SharedStore {
         &self.0.store
+    }
+
+    #[doc(hidden)]
+    pub fn store_name(&self) -> &str {
+        &self.0.site.name
+    }
+
+    /// Wakes the nodes that serve this bus's store.
+    #[doc(hidden)]
+    pub fn announce(&self, wake: Wake) {
+        self.0.announce(wake);
     }
 
     /// As [`Bus::within`], on the connection of a transaction that the store began.
@@ -151,7 +213,7 @@ impl Bus {
         }
         let route = self.0.wiring.routes.iter().find(|route| {
             let address = &route.address;
-            (address.name == envelope.name && address.subscription.is_none() && !route.instances)
+            (address.name == envelope.name && address.subscription.is_none() && !route.internal)
                 && matches!(&to, Destination::Queue(queue) if *queue == address.queue)
         });
         let route = route.ok_or_else(|| {
@@ -186,115 +248,5 @@ impl Bus {
 impl fmt::Debug for Bus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Bus").field("app", &self.0.wiring.app).finish_non_exhaustive()
-    }
-}
-
-/// A sqlx transaction or connection to the store's database.
-pub trait Connection: sealed::Erase {}
-
-impl<C: sealed::Erase> Connection for C {}
-
-mod sealed {
-    use super::AnyConnection;
-
-    pub trait Erase {
-        fn erased(&mut self) -> &mut AnyConnection;
-    }
-
-    impl<DB: sqlx::Database> Erase for sqlx::Transaction<'_, DB> {
-        fn erased(&mut self) -> &mut AnyConnection {
-            &mut **self
-        }
-    }
-
-    #[cfg(feature = "postgres")]
-    impl Erase for sqlx::PgConnection {
-        fn erased(&mut self) -> &mut AnyConnection {
-            self
-        }
-    }
-
-    #[cfg(feature = "sqlite")]
-    impl Erase for sqlx::SqliteConnection {
-        fn erased(&mut self) -> &mut AnyConnection {
-            self
-        }
-    }
-}
-
-/// A bus inside the user's transaction. See [`Bus::within`].
-pub struct Within<'a> {
-    context: &'a Arc<Context>,
-    connection: Option<&'a mut AnyConnection>,
-}
-
-impl Within<'_> {
-    pub async fn send(&mut self, message: impl Into<Outgoing>) -> Result<Sent> {
-        self.post_one(message.into(), false).await
-    }
-
-    pub async fn publish(&mut self, message: impl Into<Outgoing>) -> Result<Sent> {
-        self.post_one(message.into(), true).await
-    }
-
-    pub async fn send_all(&mut self, messages: impl IntoIterator<Item: Into<Outgoing>>) -> Result<Vec<Sent>> {
-        let letters = self.seal(messages, false)?;
-        self.post(&letters).await
-    }
-
-    pub async fn publish_all(
-        &mut self,
-        messages: impl IntoIterator<Item: Into<Outgoing>>,
-    ) -> Result<Vec<Sent>> {
-        let letters = self.seal(messages, true)?;
-        self.post(&letters).await
-    }
-
-    /// Returns whether the message will be cancelled if the transaction commits. Until it ends, it does not fire.
-    pub async fn cancel(&mut self, id: MessageId) -> Result<bool> {
-        let cancelled = self.context.store.cancel(&[id], self.connection.as_deref_mut()).await;
-        let cancelled = cancelled.inspect_err(|error| self.count(error))?;
-        self.context.monitor.count(Counter::Cancelled, cancelled);
-        Ok(cancelled > 0)
-    }
-
-    /// Sends a request. Wait for its reply after the commit, since nobody can see it before.
-    pub async fn request<R: DeserializeOwned>(
-        &mut self,
-        message: impl Into<Outgoing>,
-    ) -> Result<PendingReply<R>> {
-        let mut message = message.into();
-        message.meta.wants_reply = true;
-        Ok(PendingReply::new(self.context, self.post_one(message, false).await?))
-    }
-
-    fn seal(&self, messages: impl IntoIterator<Item: Into<Outgoing>>, publish: bool) -> Result<Vec<Letter>> {
-        messages.into_iter().map(|message| message.into().seal(self.context, publish)).collect()
-    }
-
-    async fn post_one(&mut self, message: Outgoing, publish: bool) -> Result<Sent> {
-        let letter = message.seal(self.context, publish)?;
-        let id = letter.envelope.id;
-        Ok(self.post(&[letter]).await?.pop().unwrap_or(Sent::new(id, false, 0)))
-    }
-
-    async fn post(&mut self, letters: &[Letter]) -> Result<Vec<Sent>> {
-        let sent = self.context.store.send(letters, self.connection.as_deref_mut()).await;
-        let sent = sent.inspect_err(|error| self.count(error))?;
-        self.context.count_sent(letters, &sent);
-        if self.connection.is_none() {
-            self.context.wake(Wake::of(letters));
-        }
-        Ok(sent)
-    }
-
-    fn count(&self, error: &Error) {
-        self.context.monitor.count_fault(error.fault(), 1);
-    }
-}
-
-impl fmt::Debug for Within<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Within")
     }
 }

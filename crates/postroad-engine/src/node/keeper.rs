@@ -1,0 +1,222 @@
+//! The keeper follows the register, and looks after each guest for as long as one membership lasts.
+
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use postroad_core::store::Wake;
+use postroad_core::{Counter, Result, after, faults};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, sleep_until, timeout_at};
+
+use super::detector::Detector;
+use super::outline::Outline;
+use super::visit::{Host, visit};
+use super::{Backoff, upkeep};
+use crate::context::Context;
+use crate::steps::panic_text;
+use crate::tenants::Site;
+
+/// However often it is woken, the keeper asks the main store no more often.
+const BETWEEN_REFRESHES: Duration = Duration::from_millis(5);
+
+pub(super) async fn keep(main: Arc<Context>, host: Host) {
+    let (directory, heartbeat) = (&main.directory, main.wiring.settings.heartbeat);
+    let (mut served, mut tasks, mut known) = (BTreeMap::new(), JoinSet::new(), None);
+    let following = async {
+        loop {
+            let register = directory.register();
+            if known.replace(register.clone()).is_none_or(|known| !Arc::ptr_eq(&known, &register)) {
+                register.is_in_use().then(|| main.agency.relist.notify_one());
+                served.retain(|_, site: &mut Arc<Site>| directory.lists(site));
+                for (id, site) in &register.guests {
+                    served.entry(*id).or_insert_with(|| {
+                        tasks.spawn(keep_serving(main.clone(), site.clone(), host.clone()));
+                        site.clone()
+                    });
+                }
+                while tasks.try_join_next().is_some() {}
+                continue;
+            }
+            let wait =
+                if register.is_in_use() { main.poll_interval().min(heartbeat / 2) } else { heartbeat * 5 };
+            let _ = timeout_at(after(wait), main.signals.keeper.notified()).await;
+            main.governor.main_is_down.other_than(&true).await;
+            let paced = after(BETWEEN_REFRESHES);
+            if let Err(error) = directory.refresh().await {
+                main.monitor.report("", &error);
+                sleep(heartbeat).await;
+            }
+            sleep_until(paced).await;
+        }
+    };
+    main.stopping.run_until_cancelled(async { tokio::join!(following, keep_outline(&main, &host)) }).await;
+    tasks.join_all().await;
+}
+
+async fn keep_outline(main: &Context, host: &Host) {
+    let mut compared = None;
+    loop {
+        main.governor.main_is_down.other_than(&true).await;
+        let read = async {
+            let (mut outline, nodes) = (Outline::clone(&host.outline.get()), host.roster.get().nodes);
+            outline.rules = main.store.rules().await?;
+            if compared.as_ref() != Some(&nodes) {
+                outline.compare_builds(&main.wiring, &main.store.members().await?);
+                compared = Some(nodes);
+            }
+            host.outline.set(outline.into());
+            Ok(())
+        };
+        if main.directory.has_guests()
+            && let Err(error) = read.await
+        {
+            main.monitor.report("", &error);
+        }
+        sleep(main.wiring.settings.heartbeat / 2).await;
+    }
+}
+
+/// The user's code runs here, in `locate_tenants` and `password_from`. Its panic must not end the store's service.
+async fn keep_serving(main: Arc<Context>, site: Arc<Site>, host: Host) {
+    loop {
+        let (declared, detector) = Default::default();
+        let guest = Guest { main: main.clone(), site: site.clone(), host: host.clone(), declared, detector };
+        let Err(panic) = AssertUnwindSafe(guest.serve()).catch_unwind().await else { return };
+        let message =
+            format!("serving the store {:?} panicked, and begins again: {}", site.name, panic_text(&*panic));
+        main.monitor.report(&site.name, &faults::STORE_UNAVAILABLE.error(message));
+        main.stopping.run_until_cancelled(sleep(main.wiring.settings.heartbeat)).await;
+    }
+}
+
+struct Guest {
+    main: Arc<Context>,
+    site: Arc<Site>,
+    host: Host,
+    declared: bool,
+    /// It outlasts a visit, which may be shorter than a ghost's silence.
+    detector: Detector,
+}
+
+impl Guest {
+    async fn serve(mut self) {
+        let (main, site, host) = (self.main.clone(), self.site.clone(), self.host.clone());
+        let beside = async {
+            tokio::join!(hand_down(&main, &site, &host), upkeep::tidy(main.clone(), site.clone()));
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            () = self.visit_when_needed() => {}
+            () = beside => {}
+        }
+        if let Some(store) = site.store.get().filter(|_| site.retired.is_cancelled()) {
+            store.close().await;
+        }
+    }
+
+    async fn visit_when_needed(&mut self) {
+        let (main, site, mut backoff) = (self.main.clone(), self.site.clone(), Backoff::default());
+        while !main.stopping.is_cancelled() && !site.retired.is_cancelled() {
+            let wake = site.signals.take();
+            let wait = match self.call_in(wake).await {
+                Ok(wait) => {
+                    backoff = Backoff::default();
+                    wait
+                }
+                Err(error) => {
+                    main.monitor.report(&site.name, &error);
+                    let rest = backoff.next(&main).max(site.brake_wait());
+                    main.stopping.run_until_cancelled(site.retired.run_until_cancelled(sleep(rest))).await;
+                    Duration::ZERO
+                }
+            };
+            let woken = timeout_at(after(wait), site.signals.dispatcher.notified());
+            main.stopping.run_until_cancelled(site.retired.run_until_cancelled(woken)).await;
+        }
+    }
+
+    /// Visits the store if there is cause. Returns how long until it should be looked at again.
+    async fn call_in(&mut self, wake: Wake) -> Result<Duration> {
+        let (main, site) = (self.main.clone(), self.site.clone());
+        let serves = main.serves(&site);
+        let hand = (!serves && wake.has(Wake::HELP)).then(|| main.governor.spare_hand()).flatten();
+        let is_wanted = wake.has(Wake::WANTED) && self.host.outline.get().has_more;
+        if !serves && !is_wanted && hand.is_none() {
+            return Ok(Duration::MAX);
+        }
+        let Some(looked) = main.stopping.run_until_cancelled(self.look(serves)).await else {
+            return Ok(Duration::MAX);
+        };
+        let (context, wait) = looked?;
+        if let Some(wait) = wait {
+            return Ok(wait);
+        }
+        let stopping = context.stopping.clone();
+        let retiring = async {
+            site.retired.cancelled().await;
+            stopping.cancel();
+            std::future::pending().await
+        };
+        let visited = tokio::select! {
+            biased;
+            visited = visit(context, &self.host, self.declared, &mut self.detector) => visited,
+            never = retiring => never,
+        };
+        // After a failure the store may be another, restored from a backup.
+        self.declared = visited.is_ok();
+        visited.map(|()| Duration::ZERO)
+    }
+
+    /// Opens the store. If it has nothing to do, also returns for how long it may be left.
+    async fn look(&self, serves: bool) -> Result<(Arc<Context>, Option<Duration>)> {
+        let (main, site) = (&self.main, &self.site);
+        main.governor.main_is_down.other_than(&true).await;
+        let _turn = if site.location().is_some() { Some(main.governor.turn().await) } else { None };
+        let context = Arc::new(main.anew(site).await?);
+        if !serves || site.location().is_none() {
+            return Ok((context, None));
+        }
+        let lanes = self.host.outline.get().lanes(&main.wiring);
+        main.monitor.count(Counter::TenantPolls, 1);
+        let outlook = context.guard(false, context.store.outlook(&lanes)).await?;
+        // Jitter, so that the stores of a node that has just started drift apart.
+        let poll = main.entropy.jitter(context.poll_interval());
+        Ok((context, (!outlook.busy).then(|| outlook.next.map_or(poll, |next| next.min(poll)))))
+    }
+}
+
+/// Passes each change of the main store's rules on to a guest that this node serves.
+async fn hand_down(main: &Arc<Context>, site: &Arc<Site>, host: &Host) {
+    let (mut backoff, mut takeovers) = (Backoff::default(), site.takeovers.subscribe());
+    loop {
+        let known = host.outline.get();
+        takeovers.mark_unchanged();
+        // Opening it does the same.
+        if main.serves(site) && site.store.initialized() {
+            let handed = async {
+                let _turn = main.governor.turn().await;
+                let context = main.at(site).await?;
+                if context.guard(false, main.directory.hand_down(&context.store)).await? {
+                    context.announce(Wake::MESSAGES);
+                }
+                site.signals.wake(Wake::MESSAGES | Wake::HOLDS);
+                Ok(())
+            };
+            if let Err(error) = handed.await {
+                main.monitor.report(&site.name, &error);
+                sleep(backoff.next(main).max(site.brake_wait())).await;
+                continue;
+            }
+        }
+        backoff = Backoff::default();
+        tokio::select! {
+            biased;
+            () = host.outline.other_than(&known) => {}
+            Ok(()) = takeovers.changed() => {}
+        }
+    }
+}

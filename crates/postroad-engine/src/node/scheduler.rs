@@ -1,0 +1,110 @@
+//! Moves timers into their queues: fresh ones at once, and a backlog of overdue ones as the node keeps up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use postroad_core::store::{Fired, OVERDUE, Wake};
+use postroad_core::{Counter, Result, after, faults};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::Backoff;
+use crate::context::Context;
+
+const BATCH: usize = 1_000;
+/// How many overdue timers are fired at once beside fresh work, and otherwise at first.
+const FEWEST: usize = 25;
+/// Beside fresh work, all nodes together spend one part in so many of their time on them.
+const PACE: u32 = 6;
+/// A batch that is handled within this time may grow.
+const BRISK: Duration = Duration::from_millis(250);
+/// The longest wait for a batch to be handled, and the longest rest after it. So a catch-up always finishes.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub(super) async fn fire_timers(context: Arc<Context>) {
+    let behind = Notify::new();
+    tokio::select! {
+        biased;
+        () = fire_when_due(&context, &behind) => {}
+        () = catch_up(&context, &behind) => {}
+    }
+}
+
+async fn fire(context: &Context, overdue: usize) -> Result<Fired> {
+    let call = context.store.fire_paced(BATCH, context.governor.on.then_some(overdue));
+    let fired = context.guard(false, call).await?;
+    if fired.count > 0 {
+        context.monitor.count(Counter::TimersFired, fired.count);
+        context.site.saw_work();
+        context.wake_all(Wake::MESSAGES);
+    }
+    Ok(fired)
+}
+
+/// Sleeps until the next timer is due, or an earlier one is announced.
+async fn fire_when_due(context: &Context, behind: &Notify) {
+    let mut backoff = Backoff::default();
+    while !context.stopping.is_cancelled() {
+        let started = Instant::now();
+        let fired = if context.serves(&context.site) { fire(context, 0).await } else { Ok(Fired::default()) };
+        let wait = match fired {
+            Ok(fired) => {
+                backoff = Backoff::default();
+                if fired.late > OVERDUE && context.probe.is_none() {
+                    let message = format!("timers are firing {} s late", fired.late.as_secs());
+                    context.monitor.report(&context.site.name, &faults::TIMERS_OVERDUE.error(message));
+                    behind.notify_one();
+                }
+                match fired.next {
+                    // They are overdue, another node is firing them, or a transaction is cancelling one.
+                    Some(Duration::ZERO) if fired.count == 0 => Duration::from_millis(100),
+                    next => next.unwrap_or(Duration::MAX),
+                }
+                .min(context.poll_interval())
+            }
+            Err(error) => {
+                context.monitor.report(&context.site.name, &error);
+                backoff.next(context)
+            }
+        };
+        // A backlog gets at most half of the time, and a stream of new timers one query in a few milliseconds.
+        let (due, paced) = (after(wait), after(started.elapsed().clamp(Duration::from_millis(2), OVERDUE)));
+        let woken = async {
+            tokio::select! {
+                biased;
+                () = context.signals.scheduler.notified() => {}
+                () = sleep_until(due) => {}
+            }
+            sleep_until(paced).await;
+        };
+        context.stopping.run_until_cancelled(woken).await;
+    }
+}
+
+/// Fires overdue timers a batch at a time, each when the last has been handled.
+async fn catch_up(context: &Context, behind: &Notify) {
+    let (governor, mut batch) = (&context.governor, FEWEST);
+    loop {
+        if !governor.on {
+            std::future::pending::<()>().await;
+        }
+        behind.notified().await;
+        while context.serves(&context.site) {
+            let gently = context.is_wary();
+            batch = if gently { FEWEST } else { batch.clamp(FEWEST, BATCH) };
+            let (fired, firing) = governor.in_background(fire(context, batch)).await;
+            let started = Instant::now();
+            match fired {
+                Ok(fired) if fired.late > OVERDUE && fired.count > 0 => {}
+                // The other loop reports a failure, and calls again.
+                _ => break,
+            }
+            let _ = timeout(PATIENCE, context.signals.caught_up.notified()).await;
+            batch = if started.elapsed() < BRISK { batch * 2 } else { batch / 2 };
+            if gently {
+                let (took, sharers) = (firing + started.elapsed(), context.sharers());
+                sleep(context.entropy.jitter((took * (PACE * sharers - 1)).min(PATIENCE * sharers))).await;
+            }
+        }
+    }
+}

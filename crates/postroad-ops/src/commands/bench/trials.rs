@@ -1,0 +1,89 @@
+//! Running the scenarios that put several nodes behind a proxy.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use postroad_core::Monitor;
+use postroad_engine::Bus;
+use postroad_stores::Scratch;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Bench, Result, Scenario, plot, stampede, tenants};
+use crate::commands::console::{self, Console, Stop};
+
+impl Bench {
+    pub(super) async fn run_trial(&self, console: &Console) -> console::Result {
+        let (window, progress) =
+            (Duration::from_secs(self.seconds.unwrap_or(20)), console::progress(Some(0)));
+        if self.scenario == Scenario::Tenants {
+            let (databases, scratch) =
+                (self.databases.unwrap_or(300) as usize, Scratch::beside(&console.store)?);
+            let bus = connect(&scratch).await?;
+            let measured = or_interrupted(tenants::run(&scratch, &bus, (databases, window), &progress)).await;
+            let (runs, messages) = clear_up(scratch, bus, measured).await?;
+            progress.finish_and_clear();
+            return self.report(console, messages, &runs);
+        }
+        let (timers, mut runs) = (self.messages.unwrap_or(50_000) as usize, Vec::new());
+        let unwritable = |error| Stop::Failed(format!("cannot write the plot: {error}"));
+        // Before the long wait.
+        self.plot
+            .iter()
+            .try_for_each(|file| std::fs::File::options().append(true).create(true).open(file).map(drop))
+            .map_err(unwritable)?;
+        for governed in [true].into_iter().chain(self.plot.is_some().then_some(false)) {
+            let scratch = Scratch::beside(&console.store)?;
+            let bus = connect(&scratch).await?;
+            let measured = or_interrupted(stampede::run(
+                &scratch,
+                &bus,
+                (timers, window, governed, self.small),
+                &progress,
+            ))
+            .await;
+            runs.push(clear_up(scratch, bus, measured).await?);
+        }
+        progress.finish_and_clear();
+        self.plot
+            .iter()
+            .try_for_each(|file| std::fs::write(file, plot::svg(&runs, timers)))
+            .map_err(unwritable)?;
+        self.report(console, timers, &runs)
+    }
+
+    fn report(
+        &self,
+        console: &Console,
+        messages: usize,
+        runs: &[impl Display + Serialize],
+    ) -> console::Result {
+        match console.json {
+            true => {
+                console::print_json(&json!({ "scenario": self.scenario, "messages": messages, "runs": runs }))
+            }
+            false => runs.iter().try_for_each(console::print),
+        }
+    }
+}
+
+async fn connect(scratch: &Scratch) -> console::Result<Bus> {
+    console::say(format!("measuring in {}, which is removed afterwards", scratch.options()));
+    Ok(Bus::connect(scratch.options().clone().max_connections(8)).await?)
+}
+
+async fn or_interrupted<T>(measuring: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        measured = measuring => measured,
+        Ok(()) = tokio::signal::ctrl_c() => Err("interrupted".into()),
+    }
+}
+
+async fn clear_up<T>(scratch: Scratch, bus: Bus, measured: Result<T>) -> console::Result<T> {
+    bus.close().await;
+    let dropped = tenants::remove(&scratch).await;
+    let removed = scratch.remove(&Monitor::default()).await;
+    let measured = measured.and_then(|measured| dropped.map(|()| measured));
+    let measured = measured.map_err(|error| Stop::Failed(error.to_string()))?;
+    Ok(removed.map(|()| measured)?)
+}

@@ -1,0 +1,6 @@
+//! The governor.
+
+mod backlogs;
+mod databases;
+mod failures;
+mod limits;

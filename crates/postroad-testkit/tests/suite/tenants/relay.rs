@@ -1,0 +1,62 @@
+//! Sends that cross stores.
+
+use postroad::{Tenant, faults};
+use postroad_core::NodeId;
+use postroad_testkit::servers::{Postgres, Proxy};
+use postroad_testkit::{TestStore, eventually, on_stores};
+
+use super::*;
+use crate::engine::lab::{Act, Lab, dead, job};
+
+on_stores!([Sqlite, Postgres]: a_send_crosses_stores_only_if_it_commits_and_in_order);
+on_stores!([Postgres]: a_relay_whose_answer_is_lost_delivers_once, plain_sql_for_a_tenant_is_handled_in_its_store);
+
+async fn a_send_crosses_stores_only_if_it_commits_and_in_order(store: TestStore) {
+    let lab = Lab::new();
+    let (node, [a, b]) = start_with_two(lab.app(), &store).await;
+    let crossing = |n| {
+        job(n, [Act::Write, Act::SendFor("b".into(), n + 100), Act::First(vec![Act::Fail("once".into())])])
+    };
+    a.send_all((0..30).map(|n| crossing(n).key("k"))).await.unwrap();
+    for (n, commits) in [(200, false), (201, true)] {
+        let mut transaction = node.bus().store().begin().await.unwrap();
+        node.bus().within_any(transaction.connection()).send(job(n, [Act::Write]).tenant("a")).await.unwrap();
+        if commits {
+            drop(transaction.commit(NodeId(0), &[]).await.unwrap())
+        } else {
+            transaction.rollback().await.unwrap()
+        }
+    }
+    assert_eq!(
+        effects_of(&node, [&a, &b]).await,
+        [Vec::from_iter((0..30).chain([201])), Vec::from_iter(100..130)]
+    );
+    assert!(lab.order().into_iter().filter(|n| (100..200).contains(n)).eq(100..130));
+    assert_eq!(node.bus().metrics().get("postroad_messages_relayed_total"), Some(31));
+}
+
+async fn a_relay_whose_answer_is_lost_delivers_once(store: TestStore) {
+    let (server, lab) = (Postgres::shared().unwrap(), Lab::new());
+    let (proxy, url) = (Proxy::start(server.port()), server.database());
+    let (node, [a, _]) = start_with_two(lab.app(), &store).await;
+    let far = add(node.bus(), Tenant::new("far").at_url(proxy.url(&url))).await;
+    // Its owner has no cause to commit anything there before the relay does.
+    eventually("all are owned", async || node.bus().metrics().get("postroad_stores_owned") == Some(3)).await;
+    proxy.lose_answer_to(b"commit\0");
+    a.send(job(1, [Act::SendFor("far".into(), 2)])).await.unwrap();
+    lab.has_begun(2).await;
+    assert_eq!(
+        (effects_of(&node, [&far]).await, proxy.tripped(), lab.order()),
+        (vec![vec![2]], 1, vec![1, 2])
+    );
+    assert!(dead(&a).await.is_empty() && node.bus().metrics().faults(faults::STORE_UNAVAILABLE) > 0);
+}
+
+async fn plain_sql_for_a_tenant_is_handled_in_its_store(store: TestStore) {
+    let (node, [a, b]) = start_with_two(Lab::new().app(), &store).await;
+    let send = r#"select count(postroad.send('lab', 'job', '{"n": 1, "acts": ["Write"]}', tenant => 'b'))"#;
+    for wrong in [node.bus(), &a] {
+        numbers(wrong, send).await.unwrap();
+    }
+    assert_eq!(effects_of(&node, [&a, &b]).await, [vec![], vec![1, 1]]);
+}
