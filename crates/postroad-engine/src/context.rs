@@ -42,6 +42,8 @@ pub(crate) struct Context {
     pub agency: Arc<Agency>,
     /// This node owns this guest, and no other is visiting it.
     pub alone: AtomicBool,
+    /// The scheduler has not found that all due timers are fired.
+    pub has_timers_due: AtomicBool,
     /// The user has asked for shutdown.
     pub closing: CancellationToken,
     /// That, or an operator has asked the node to drain.
@@ -115,6 +117,7 @@ impl Context {
             paused: Mutex::default(),
             agency: Arc::default(),
             alone: AtomicBool::new(false),
+            has_timers_due: AtomicBool::new(true),
             stopping: closing.child_token(),
             closing,
             out_of_time: CancellationToken::new(),
@@ -152,6 +155,7 @@ impl Context {
             paused: Mutex::default(),
             agency: main.agency.clone(),
             alone: AtomicBool::new(false),
+            has_timers_due: AtomicBool::new(true),
             closing: main.closing.clone(),
             stopping: main.stopping.child_token(),
             out_of_time: main.out_of_time.child_token(),

@@ -133,6 +133,11 @@ impl Governor {
         Turn { began: Instant::now(), _guard }
     }
 
+    /// Whether tenant stores wait for their turns.
+    pub fn is_crowded(&self) -> bool {
+        self.turns.available_permits() == 0
+    }
+
     /// Whether every queue has a worker free.
     pub fn has_workers_to_spare(&self) -> bool {
         self.workers.values().all(|workers| workers.available_permits() > 0)
@@ -143,7 +148,7 @@ impl Governor {
         self.hands
             .try_acquire()
             .ok()
-            .filter(|_| self.busy_stores.load(Relaxed) < HELPED && self.turns.available_permits() > 0)
+            .filter(|_| self.busy_stores.load(Relaxed) < HELPED && !self.is_crowded())
     }
 
     /// Counts a guest as busy, or no more.

@@ -20,6 +20,7 @@ use super::intake::{Answer, Request};
 use super::inventory::{Fate, Inventory, Job};
 use super::stay::Stay;
 use crate::context::Context;
+use crate::governor::Turn;
 
 const GROUPS_AT_ONCE: usize = 2;
 const GROUP_STEPS: usize = 2_000;
@@ -64,9 +65,9 @@ pub(super) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(context: &Arc<Context>, node: NodeId) -> Self {
+    pub fn new(context: &Arc<Context>, node: NodeId, turn: Option<Turn>) -> Self {
         let now = Instant::now();
-        let worker = Arc::new(Worker { context: context.clone(), node, turn: Default::default() });
+        let worker = Arc::new(Worker { context: context.clone(), node, turn: turn.into() });
         Self {
             circuits: Circuits::new(context),
             stay: (!context.site.is_main()).then(|| Stay::new(&worker)),
@@ -177,8 +178,9 @@ impl Dispatcher {
     }
 
     fn next_alarm(&self, now: Instant) -> Instant {
-        let turn_ends = self.stay.as_ref().and_then(|stay| stay.turn_ends);
-        let others = [self.deadline, turn_ends, self.circuits.next_probe(now)].into_iter().flatten();
+        let [turn_ends, leave_at] = self.stay.as_ref().map(Stay::alarms).unwrap_or_default();
+        let others =
+            [self.deadline, turn_ends, leave_at, self.circuits.next_probe(now)].into_iter().flatten();
         others.filter(|at| *at > now).fold(self.fetcher.next_alarm(now).min(self.tick), Instant::min)
     }
 

@@ -82,8 +82,15 @@ async fn keep_outline(main: &Context, host: &Host) {
 /// The user's code runs here, in `locate_tenants` and `password_from`. Its panic must not end the store's service.
 async fn keep_serving(main: Arc<Context>, site: Arc<Site>, host: Host) {
     loop {
-        let (declared, detector) = Default::default();
-        let guest = Guest { main: main.clone(), site: site.clone(), host: host.clone(), declared, detector };
+        let (declared, has_just_left, detector) = Default::default();
+        let guest = Guest {
+            main: main.clone(),
+            site: site.clone(),
+            host: host.clone(),
+            declared,
+            has_just_left,
+            detector,
+        };
         let Err(panic) = AssertUnwindSafe(guest.serve()).catch_unwind().await else { return };
         let message =
             format!("serving the store {:?} panicked, and begins again: {}", site.name, panic_text(&*panic));
@@ -97,6 +104,7 @@ struct Guest {
     site: Arc<Site>,
     host: Host,
     declared: bool,
+    has_just_left: bool,
     /// It outlasts a visit, which may be shorter than a ghost's silence.
     detector: Detector,
 }
@@ -148,13 +156,22 @@ impl Guest {
         if !serves && !is_wanted && hand.is_none() {
             return Ok(Duration::MAX);
         }
-        let Some(looked) = main.stopping.run_until_cancelled(self.look(serves)).await else {
+        let entering = async {
+            main.governor.main_is_down.other_than(&true).await;
+            // Straight after a visit it still has its connection.
+            let needs_turn = site.location().is_some() && !std::mem::take(&mut self.has_just_left);
+            let turn = if needs_turn { Some(main.governor.turn().await) } else { None };
+            let context = Arc::new(main.anew(&site).await?);
+            let wait = if serves && site.location().is_some() { self.look(&context).await? } else { None };
+            Ok((context, wait, turn))
+        };
+        let Some(entered) = main.stopping.run_until_cancelled(entering).await else {
             return Ok(Duration::MAX);
         };
-        let (context, wait) = looked?;
-        if let Some(wait) = wait {
-            return Ok(wait);
-        }
+        let (context, turn) = match entered? {
+            (_, Some(wait), _) => return Ok(wait),
+            (context, None, turn) => (context, turn),
+        };
         let stopping = context.stopping.clone();
         let retiring = async {
             site.retired.cancelled().await;
@@ -163,29 +180,22 @@ impl Guest {
         };
         let visited = tokio::select! {
             biased;
-            visited = visit(context, &self.host, self.declared, &mut self.detector) => visited,
+            visited = visit(context, &self.host, self.declared, &mut self.detector, turn) => visited,
             never = retiring => never,
         };
         // After a failure the store may be another, restored from a backup.
-        self.declared = visited.is_ok();
+        (self.declared, self.has_just_left) = (visited.is_ok(), visited.is_ok() && serves);
         visited.map(|()| Duration::ZERO)
     }
 
-    /// Opens the store. If it has nothing to do, also returns for how long it may be left.
-    async fn look(&self, serves: bool) -> Result<(Arc<Context>, Option<Duration>)> {
-        let (main, site) = (&self.main, &self.site);
-        main.governor.main_is_down.other_than(&true).await;
-        let _turn = if site.location().is_some() { Some(main.governor.turn().await) } else { None };
-        let context = Arc::new(main.anew(site).await?);
-        if !serves || site.location().is_none() {
-            return Ok((context, None));
-        }
-        let lanes = self.host.outline.get().lanes(&main.wiring);
-        main.monitor.count(Counter::TenantPolls, 1);
+    /// If the store has nothing to do, returns for how long it may be left.
+    async fn look(&self, context: &Context) -> Result<Option<Duration>> {
+        let lanes = self.host.outline.get().lanes(&context.wiring);
+        context.monitor.count(Counter::TenantPolls, 1);
         let outlook = context.guard(false, context.store.outlook(&lanes)).await?;
         // Jitter, so that the stores of a node that has just started drift apart.
-        let poll = main.entropy.jitter(context.poll_interval());
-        Ok((context, (!outlook.busy).then(|| outlook.next.map_or(poll, |next| next.min(poll)))))
+        let poll = context.entropy.jitter(context.poll_interval().max(context.wiring.settings.heartbeat * 5));
+        Ok((!outlook.busy).then(|| outlook.next.map_or(poll, |next| next.min(poll))))
     }
 }
 

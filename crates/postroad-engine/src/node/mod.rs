@@ -253,7 +253,7 @@ async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<()> {
         } else {
             agents_stopped.cancel();
         }
-        let mut dispatcher = Dispatcher::new(context, id);
+        let mut dispatcher = Dispatcher::new(context, id, None);
         dispatcher.in_background(agents_stopped.cancelled_owned());
         dispatcher.in_background(scheduler::fire_timers(context.clone()));
         dispatcher.in_background(upkeep::tidy(context.clone(), context.site.clone()));

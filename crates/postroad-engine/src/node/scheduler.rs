@@ -1,6 +1,7 @@
 //! Moves timers into their queues: fresh ones at once, and a backlog of overdue ones as the node keeps up.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use postroad_core::store::{Fired, OVERDUE, Wake};
@@ -50,6 +51,7 @@ async fn fire_when_due(context: &Context, behind: &Notify) {
         let wait = match fired {
             Ok(fired) => {
                 backoff = Backoff::default();
+                context.has_timers_due.store(fired.next == Some(Duration::ZERO), SeqCst);
                 if fired.late > OVERDUE && context.probe.is_none() {
                     let message = format!("timers are firing {} s late", fired.late.as_secs());
                     context.monitor.report(&context.site.name, &faults::TIMERS_OVERDUE.error(message));

@@ -1,6 +1,7 @@
 //! How a visit shares its node with others, when it asks for help, and when it ends.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use postroad_core::lock;
@@ -10,25 +11,34 @@ use tokio::time::Instant;
 use super::attempt::Worker;
 use super::inventory::Inventory;
 
-/// In heartbeats: how long an owner stays in a tenant store that is idle, and how long a helper does.
-const OWNER: u32 = 15;
-const HELPER: u32 = 2;
+/// How long it stays in an idle store while others wait for a turn. Otherwise it stays for a heartbeat. Any longer,
+/// and its connection would be gone, so that each of its loops would need a new one.
+const CROWDED: Duration = Duration::from_millis(20);
 /// A store that asks for nothing for this long passes its turn on, if its steps need no connection meanwhile.
 const TURN_UNUSED: Duration = Duration::from_millis(100);
 
 pub(super) struct Stay {
     worker: Arc<Worker>,
     busy: bool,
+    has_worked: bool,
     /// When it is to ask for help, if it still has a backlog then.
     help_at: Option<Instant>,
+    leave_at: Option<Instant>,
     /// When its turn lapses.
-    pub turn_ends: Option<Instant>,
+    turn_ends: Option<Instant>,
 }
 
 impl Stay {
     pub fn new(worker: &Arc<Worker>) -> Self {
         worker.context.site.saw_work();
-        Self { worker: worker.clone(), busy: false, help_at: None, turn_ends: None }
+        Self {
+            worker: worker.clone(),
+            busy: false,
+            has_worked: false,
+            help_at: None,
+            leave_at: None,
+            turn_ends: None,
+        }
     }
 
     /// Takes in the state of the visit. Returns whether it is to end.
@@ -38,6 +48,7 @@ impl Stay {
             (&context.site, &context.governor, context.wiring.settings.heartbeat);
         if self.busy {
             site.saw_work();
+            self.has_worked = true;
         }
         governor.count_busy(&mut self.busy, !inventory.is_idle());
         if site.location().is_none() {
@@ -62,9 +73,16 @@ impl Stay {
             context.announce(Wake::HELP);
         }
 
-        let patience = heartbeat * if context.serves(site) { OWNER } else { HELPER };
-        !context.directory.register().active.contains(&site.id)
-            || !self.busy && !asking && site.idle_for() >= patience
+        let hurried =
+            self.has_worked && site.is_owned() && context.alone.load(SeqCst) && governor.is_crowded();
+        let left = if hurried { CROWDED } else { heartbeat }.saturating_sub(site.idle_for());
+        self.leave_at = (!self.busy).then(|| now + left);
+        let is_done = !self.busy && !asking && left.is_zero() && !context.has_timers_due.load(SeqCst);
+        is_done || !context.directory.register().active.contains(&site.id)
+    }
+
+    pub fn alarms(&self) -> [Option<Instant>; 2] {
+        [self.turn_ends, self.leave_at]
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::Backoff;
 use crate::context::Context;
 use crate::deploys;
-use crate::tenants::Site;
+use crate::tenants::{LONGEST_REST, Site};
 
 /// How many records of each kind are removed at once. Beside fresh work it is the least, and one more for each
 /// message that the node has handled since the last batch, so that clean-up keeps up with any load.
@@ -117,8 +117,15 @@ pub(super) async fn gauge(main: Arc<Context>) {
             for site in &sites {
                 sleep(period / sites.len() as u32).await;
                 // Rounded to whole sweeps.
-                let rest =
-                    |took: Duration| site.interval(period).max(took * GAUGE_PACE).saturating_sub(period);
+                // A connection is not pushed out for a gauge, until that is a minute old.
+                let is_dear = main.governor.is_crowded()
+                    && !site.store.get().is_some_and(|store| store.usage().engaged);
+                let interval = if is_dear && site.location().is_some() {
+                    LONGEST_REST.max(period)
+                } else {
+                    site.interval(period)
+                };
+                let rest = |took: Duration| interval.max(took * GAUGE_PACE).saturating_sub(period);
                 let braked = site.brake.as_ref().is_some_and(|brake| brake.since().is_some());
                 if braked || read.get(&site.name).is_some_and(|(at, took)| at.elapsed() < rest(*took)) {
                     continue;

@@ -17,6 +17,7 @@ use super::heartbeat::{Heartbeat, LEAVING, Order, Roster};
 use super::outline::Outline;
 use super::{Backoff, End, scheduler};
 use crate::context::Context;
+use crate::governor::Turn;
 use crate::latest::Latest;
 use crate::wiring::Settings;
 
@@ -37,6 +38,7 @@ pub(super) async fn visit(
     host: &Host,
     declared: bool,
     detector: &mut Detector,
+    turn: Option<Turn>,
 ) -> Result<()> {
     let node = context.entropy.node_id();
     let profile = Profile {
@@ -50,7 +52,7 @@ pub(super) async fn visit(
     let result = match joined {
         Err(error) if error.is(faults::STORE_BRAKED) => return Err(error),
         Err(error) => Err(error),
-        Ok(()) => work(&context, node, host, detector).await,
+        Ok(()) => work(&context, node, host, detector, turn).await,
     };
     // Even if joining seemed to fail, since others would plan for it.
     let (mut pulse, mut backoff) = (context.store.pulse(node), Backoff::default());
@@ -71,7 +73,13 @@ pub(super) async fn visit(
     result
 }
 
-async fn work(context: &Arc<Context>, node: NodeId, host: &Host, detector: &mut Detector) -> Result<()> {
+async fn work(
+    context: &Arc<Context>,
+    node: NodeId,
+    host: &Host,
+    detector: &mut Detector,
+    turn: Option<Turn>,
+) -> Result<()> {
     let ((report, roster), (orders, ordered)) =
         (watch::channel(Roster::default()), watch::channel(Order::Beat));
     let mut heartbeat = Heartbeat { roster, confirmed: Arc::default(), orders };
@@ -88,7 +96,7 @@ async fn work(context: &Arc<Context>, node: NodeId, host: &Host, detector: &mut 
     let end = tokio::select! {
         biased;
         end = beside => end,
-        end = Dispatcher::new(context, node).run(&mut heartbeat) => end,
+        end = Dispatcher::new(context, node, turn).run(&mut heartbeat) => end,
     };
     match end {
         End::Stopped => Ok(()),

@@ -12,7 +12,7 @@ mod unsent;
 
 pub(crate) use directory::{Directory, Opener, STORE_AGENT};
 use postroad_core::{InstanceId, Meta, Notice};
-pub(crate) use site::{Role, Site};
+pub(crate) use site::{LONGEST_REST, Role, Site};
 pub use tenant::Tenant;
 pub use unsent::Unsent;
 

@@ -16,7 +16,7 @@ use crate::governor::DepthLimits;
 use crate::replies::Waiters;
 
 /// A tenant store is polled and gauged at least this often.
-const LONGEST_REST: Duration = Duration::from_secs(60);
+pub(crate) const LONGEST_REST: Duration = Duration::from_secs(60);
 /// How idle one is taken to be before any work was seen in it.
 const UNTRIED: Duration = Duration::from_secs(10);
 
@@ -117,7 +117,7 @@ impl Site {
 
     /// The time between two looks at it, where the main store has `usual`. A tenant store's grows while it is idle.
     pub fn interval(&self, usual: Duration) -> Duration {
-        if self.location().is_some() { self.idle_for().min(LONGEST_REST).max(usual) } else { usual }
+        if self.location().is_some() { (self.idle_for() * 4).min(LONGEST_REST).max(usual) } else { usual }
     }
 
     /// How long until it is worth calling again after a failure.

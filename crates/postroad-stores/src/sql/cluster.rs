@@ -77,6 +77,12 @@ impl Cluster for SqlStore {
         }
         let mut session = self.driver.session(Access::Patient).await?;
         declare(&mut *session, profile).await?;
+        if profile.host.is_some() {
+            // Visits come and go too often to be remembered.
+            session
+                .execute("delete from postroad.nodes where standing >= 2 and id <> $1", params![node])
+                .await?;
+        }
         if profile.solo {
             // One that started at the same moment has been waited for in declaring.
             let until = session.now().await?.plus(NODE_RETENTION);

@@ -172,15 +172,17 @@ async fn on_nodes(scratch: &Scratch, load: &Arc<Load>, count: usize, window: Dur
     })
     .await?;
     let seen = |count: fn(&Seen) -> usize| Vec::from_iter(proxy.state().nodes.iter().map(count));
+    // By then a store is taken to be idle, and all that a takeover sets off is over.
+    sleep(window).await;
     let before: usize = seen(|seen| seen.tenant_statements).iter().sum();
-    sleep(window * 2).await;
+    sleep(window * 3).await;
     let idle = seen(|seen| seen.tenant_statements).iter().sum::<usize>() - before;
 
     load.sending.store(true, Relaxed);
     let measuring = async {
-        // Until every store has been visited once.
-        let warm = load.next.load(Relaxed) + tenants;
-        until("a round of sends", || load.next.load(Relaxed) > warm).await?;
+        // Until every node has opened every store.
+        let warm = load.next.load(Relaxed) + tenants * count;
+        until("the first rounds of sends", || load.next.load(Relaxed) > warm).await?;
         let whole = load.rate(&nodes, window).await?;
         proxy.refuse(&database(scratch, 0), true);
         // What was under way when the database went is not yet braked.
@@ -208,7 +210,7 @@ async fn on_nodes(scratch: &Scratch, load: &Arc<Load>, count: usize, window: Dur
         nodes: count,
         most_connections: most(|seen| seen.most_connections),
         most_gauges_in_flight: most(|seen| seen.most_gauges_in_flight),
-        idle_statements_per_second: (idle as f64 / window.as_secs_f64() * 5.0).round() / 10.0,
+        idle_statements_per_second: (idle as f64 / (window * 3).as_secs_f64() * 10.0).round() / 10.0,
         per_second: whole,
         per_second_with_one_refusing: refusing,
         attempts_per_cycle: (attempts / cycles * 100.0).round() / 100.0,

@@ -124,7 +124,7 @@ async fn a_swollen_index_is_rebuilt_and_a_sound_one_left(_: TestStore) {
 /// The command itself fails if a node is over its budget, has two gauge queries in flight, tries the refusing
 /// database too often, or loses or doubles a message.
 async fn the_tenants_benchmark_holds_its_counts(store: TestStore) {
-    let figures = postroad(&store, "bench tenants --databases 6 --seconds 2 --json").await.object();
+    let figures = postroad(&store, "bench tenants --databases 6 --seconds 1 --json").await.object();
     for (run, nodes) in figures["runs"].as_array().unwrap().iter().zip([1, 3]) {
         assert_eq!((&run["nodes"], &run["most_gauges_in_flight"]), (&nodes.into(), &1.into()));
     }
