@@ -16,8 +16,8 @@ pub(crate) use breaker::{Circuit, Health};
 pub(crate) use depth_limits::DepthLimits;
 use postroad_core::{Entropy, after, lock};
 pub(crate) use retries::Retries;
-use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::latest::Latest;
@@ -27,8 +27,10 @@ use crate::wiring::Wiring;
 pub(crate) const LOADED_BYTES: usize = 32 << 20;
 /// A background job that takes longer than this keeps the others waiting no more.
 const LONGEST_JOB: Duration = Duration::from_secs(2);
-/// How long a tenant store may read in one turn. It then has twice as long to finish what it has read.
+/// How long a tenant store may read in one turn. It goes on, for up to four times as long, until it has read enough
+/// to be worth its connection. After each read it has three times as long to finish what it has.
 const TURN: Duration = Duration::from_millis(500);
+const WORTHWHILE: usize = 200;
 /// For how long after fresh work more is expected.
 const FRESH: Duration = Duration::from_secs(10);
 /// The most tenant stores of other nodes that one helps with.
@@ -63,12 +65,19 @@ pub(crate) struct Governor {
 /// The right to fetch from a tenant store. Few have it at once, so that each keeps its connections for a while.
 pub(crate) struct Turn {
     began: Instant,
+    read: usize,
+    progress: Arc<Notify>,
     _guard: DropGuard,
 }
 
 impl Turn {
     pub fn is_over(&self) -> bool {
-        self.began.elapsed() >= TURN
+        self.began.elapsed() >= if self.read < WORTHWHILE { TURN * 4 } else { TURN }
+    }
+
+    pub fn has_read(&mut self, messages: usize) {
+        self.read += messages;
+        self.progress.notify_one();
     }
 }
 
@@ -126,11 +135,14 @@ impl Governor {
     pub async fn turn(&self) -> Turn {
         let (permit, dropped) = (self.turns.clone().acquire_owned().await, CancellationToken::new());
         let _guard = dropped.clone().drop_guard();
+        let turn = Turn { began: Instant::now(), read: 0, progress: Arc::default(), _guard };
+        let progress = turn.progress.clone();
         tokio::spawn(async move {
-            dropped.run_until_cancelled(sleep(TURN * 3)).await;
+            let stalled = async { while timeout(TURN * 3, progress.notified()).await.is_ok() {} };
+            dropped.run_until_cancelled(stalled).await;
             drop(permit);
         });
-        Turn { began: Instant::now(), _guard }
+        turn
     }
 
     /// Whether tenant stores wait for their turns.

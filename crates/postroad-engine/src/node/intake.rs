@@ -46,7 +46,11 @@ impl Worker {
         }
         // A read claims, but may well find nothing to write.
         let writes = matches!(request, Request::MoveAside(_) | Request::Release(_) | Request::GiveUp(_));
-        self.context.guard(writes, self.call(request)).await
+        let answer = self.context.guard(writes, self.call(request)).await?;
+        if let (Answer::Page(page), Some(turn)) = (&answer, &mut *lock(&self.turn)) {
+            turn.has_read(page.messages.len());
+        }
+        Ok(answer)
     }
 
     async fn wait_for_turn(&self) {

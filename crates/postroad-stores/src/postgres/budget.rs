@@ -24,8 +24,12 @@ const LEAST: usize = 3;
 /// A new process may open one more connection after each such time.
 const RAMP: Duration = Duration::from_millis(100);
 /// A connection costs the server as much as dozens of steps. So a guest that has one opens another only this long
-/// after its last, and ten times as long if that pushes out one which was used within this time.
+/// after its last, and ten times as long if that pushes out another.
 const WARM: Duration = Duration::from_millis(100);
+/// Up to this age, a connection is not pushed out for a guest in the pause between two of its statements. Otherwise,
+/// once stores queue for connections, every statement would need a new one.
+const TENURE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
 pub(crate) struct Budget(Mutex<State>);
@@ -60,7 +64,7 @@ struct Account {
     guest: bool,
     /// The last try to connect to it failed.
     failing: bool,
-    /// When it was last allowed a new connection.
+    /// When it last got a new connection, or is expected to.
     opened: Instant,
     pace: Pace,
 }
@@ -115,6 +119,10 @@ fn has_room<'a>(size: usize, has_main: bool, uses: impl Iterator<Item = &'a Use>
         && below(guests / 4, &|other| other.doubtful)
 }
 
+fn has_tenure(link: &Link) -> bool {
+    link.idle_for() < PAUSE && link.age() < TENURE
+}
+
 impl Budget {
     pub fn new(options: &StoreOptions) -> Arc<Self> {
         Arc::new(Self(Mutex::new(State {
@@ -143,26 +151,23 @@ impl Budget {
         Share { budget: self.clone(), account }
     }
 
-    /// Makes a change, and then grants what can be granted, in the order that it was asked for.
+    /// Makes a change, and then grants what can be granted, in the order that it was asked for. Guests that have a
+    /// young connection standing idle go first.
     fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
         let (mut state, mut granted) = (lock(&self.0), Vec::new());
-        let (result, mut index) = (change(&mut state), 0);
-        // One refusal stands for all that ask for the same.
-        let mut refused = Vec::new();
-        while let Some(&(account, step, ref answer)) = state.waiting.get(index)
-            && state.busy.len() < state.most
-        {
-            if answer.is_closed() {
-                state.waiting.remove(index);
-            } else if !refused.contains(&(account, step))
-                && let Some(grant) = state.grant(self, account, step)
-            {
-                granted.extend(state.waiting.remove(index).map(|(.., answer)| (answer, grant)));
-            } else {
-                refused.extend((!refused.contains(&(account, step))).then_some((account, step)));
-                index += 1;
-            }
+        let result = change(&mut state);
+        let young = state.idle.iter().filter(|(used, link)| used.guest && link.age() < TENURE);
+        let young = Vec::from_iter(young.map(|(used, _)| used.account));
+        if !young.is_empty() {
+            let has_idle =
+                |state: &State, account| state.idle.iter().any(|(used, _)| used.account == account);
+            state.grant_to(
+                self,
+                |state, account| young.contains(&account) && has_idle(state, account),
+                &mut granted,
+            );
         }
+        state.grant_to(self, |_, _| true, &mut granted);
         drop(state);
         granted.into_iter().for_each(|(answer, grant)| drop(answer.send(grant)));
         result
@@ -188,6 +193,29 @@ impl State {
             .map_or(self.most, |part| part.max(LEAST))
     }
 
+    fn grant_to(
+        &mut self,
+        budget: &Arc<Budget>,
+        which: impl Fn(&Self, u64) -> bool,
+        granted: &mut Vec<(oneshot::Sender<Grant>, Grant)>,
+    ) {
+        // One refusal stands for all that ask for the same.
+        let (mut refused, mut index) = (Vec::new(), 0);
+        while let Some(&(account, step, ref answer)) = self.waiting.get(index)
+            && self.busy.len() < self.most
+        {
+            if answer.is_closed() {
+                self.waiting.remove(index);
+            } else if refused.contains(&(account, step)) || !which(self, account) {
+                index += 1;
+            } else if let Some(grant) = self.grant(budget, account, step) {
+                granted.extend(self.waiting.remove(index).map(|(.., answer)| (answer, grant)));
+            } else {
+                refused.push((account, step));
+            }
+        }
+    }
+
     fn grant(&mut self, budget: &Arc<Budget>, account: u64, step: bool) -> Option<Grant> {
         let Account { server, guest, failing, opened, pace } = self.accounts.get(&account)?;
         let (state, size, size_on) = (self.servers.get(server)?, self.size(), self.size_on(server));
@@ -204,12 +232,15 @@ impl State {
             return None;
         }
         let open = || self.busy.iter().chain(self.idle.iter().map(|(used, _)| used));
-        let full = open().count() >= size || open().filter(|used| on_server(used)).count() >= size_on;
+        let server_is_full = open().filter(|used| on_server(used)).count() >= size_on;
+        let full = server_is_full || open().count() >= size;
+        let makes_way =
+            |(used, link): &(Use, Link)| !has_tenure(link) && (on_server(used) || !server_is_full);
         let (own, has_busy) =
             (self.idle.iter().position(|(used, _)| is_own(used)), self.busy.iter().any(is_own));
-        let pushes_out_warm = full && self.idle.first().is_some_and(|(_, link)| link.idle_for() < WARM);
-        let patience = if pushes_out_warm { WARM * 10 } else { WARM };
-        if self.governed && *guest && own.is_none() && has_busy && opened.elapsed() < patience {
+        let patience = if full { WARM * 10 } else { WARM };
+        let waits = has_busy && opened.elapsed() < patience || full && !self.idle.iter().any(makes_way);
+        if self.governed && *guest && own.is_none() && waits {
             return None;
         }
         self.busy.push(new.clone());
@@ -217,7 +248,7 @@ impl State {
             .get_mut(&account)
             .filter(|_| own.is_none())
             .into_iter()
-            .for_each(|own| own.opened = Instant::now());
+            .for_each(|own| own.opened = Instant::now() + WARM * 10);
         // For choice one that last served the same purpose, and so has the right settings.
         let suited = self.idle.iter().rposition(|(used, _)| is_own(used) && used.step == step);
         let excess = |state: &Self, size: usize, among: &dyn Fn(&Use) -> bool| {
@@ -228,7 +259,9 @@ impl State {
         let mut evicted = Vec::new();
         for (size, among) in [(size_on, &on_server as &dyn Fn(&Use) -> bool), (size, &|_| true)] {
             while excess(self, size, among)
-                && let Some(at) = self.idle.iter().position(|(used, _)| among(used))
+                && let Some(at) = (0..self.idle.len())
+                    .filter(|at| among(&self.idle[*at].0))
+                    .min_by_key(|at| has_tenure(&self.idle[*at].1))
             {
                 evicted.push(self.idle.remove(at).1);
             }
@@ -263,7 +296,8 @@ impl Share {
     /// Notes how a try to connect ended: `None` if it got no answer.
     pub fn connected(&self, accepted: Option<bool>) {
         self.on_server(|account, server| {
-            (account.failing, server.silent) = (accepted != Some(true), accepted.is_none())
+            (account.failing, server.silent) = (accepted != Some(true), accepted.is_none());
+            account.opened = Instant::now();
         });
     }
 

@@ -36,6 +36,7 @@ pub(super) struct Link {
     dressed: Option<(i64, bool)>,
     name: String,
     generation: u64,
+    opened: Instant,
     used: Instant,
 }
 
@@ -56,6 +57,10 @@ impl Link {
 
     pub fn idle_for(&self) -> Duration {
         self.used.elapsed()
+    }
+
+    pub fn age(&self) -> Duration {
+        self.opened.elapsed()
     }
 }
 
@@ -169,7 +174,10 @@ impl Pool {
             let Some(mut link) = permit.link.take() else {
                 let (connection, nonce) = (self.server.connect().await?, Entropy::default().bits());
                 let (name, used) = (String::new(), Instant::now());
-                return Ok((permit, Link { connection, nonce, dressed: None, name, generation, used }));
+                return Ok((
+                    permit,
+                    Link { connection, nonce, dressed: None, name, generation, opened: used, used },
+                ));
             };
             if link.generation != generation {
                 drop(self.share.take_idle(|link| link.generation != generation));
