@@ -15,6 +15,9 @@ use crate::context::Context;
 
 /// How often the open lanes are read from the start, for the claims of a node that was never seen to go.
 const RESCAN: Duration = Duration::from_secs(60);
+/// Beside a tenant that is caught up, a backlog yields after each read for twice as long as that took, up to this.
+/// Reads that run back to back keep the database's cores and the next sender waiting.
+const LONGEST_YIELD: Duration = Duration::from_millis(20);
 
 pub(super) struct Fetcher {
     node: NodeId,
@@ -38,6 +41,10 @@ pub(super) struct Fetcher {
 struct Times {
     /// No call starts before this.
     rested: Instant,
+    /// When the read under way began, unless backlogs were yielding.
+    full_read: Option<Instant>,
+    /// Backlogs yield until this.
+    backlog: Instant,
     poll: Instant,
     survey: Instant,
     /// When the last survey began, and once it has ended, when the next may.
@@ -62,6 +69,8 @@ impl Fetcher {
             fruitless_reads: 0,
             at: Times {
                 rested: now,
+                full_read: None,
+                backlog: now,
                 poll: now,
                 survey: now,
                 surveyed: now,
@@ -72,8 +81,11 @@ impl Fetcher {
     }
 
     pub fn next_alarm(&self, now: Instant) -> Instant {
-        let Times { rested, poll, survey, surveyed, resume, .. } = self.at;
-        [rested, survey.max(surveyed), resume].into_iter().filter(|at| *at > now).fold(poll, Instant::min)
+        let Times { rested, backlog, poll, survey, surveyed, resume, .. } = self.at;
+        [rested, backlog, survey.max(surveyed), resume]
+            .into_iter()
+            .filter(|at| *at > now)
+            .fold(poll, Instant::min)
     }
 
     pub fn is_asking(&self) -> bool {
@@ -146,21 +158,23 @@ impl Fetcher {
             // The first read is to cover the slots too, and a store that fails gets one call at a time.
             None if self.surveying && (self.mark.is_none() || self.backoff.0 > 0) => return None,
             None if self.resumed_last => {
-                self.read(inventory, quiet).or_else(|| self.resume(inventory, now))?
+                self.read(inventory, quiet, now).or_else(|| self.resume(inventory, now))?
             }
-            None => self.resume(inventory, now).or_else(|| self.read(inventory, quiet))?,
+            None => self.resume(inventory, now).or_else(|| self.read(inventory, quiet, now))?,
         };
         self.asking = true;
         Some(request)
     }
 
-    fn read(&mut self, inventory: &mut Inventory, quiet: bool) -> Option<Request> {
-        let (mut read, unread) = inventory.plan_read(self.node, quiet);
-        if !(unread || self.poll_due || self.woken && inventory.has_room()) {
+    fn read(&mut self, inventory: &mut Inventory, quiet: bool, now: Instant) -> Option<Request> {
+        let yielding = now < self.at.backlog;
+        let (mut read, unread) = inventory.plan_read(self.node, quiet, yielding);
+        if !(unread && !yielding || self.poll_due || self.woken && inventory.has_room()) {
             return None;
         }
         (self.woken, self.poll_due, self.resumed_last) = (false, false, false);
         read.since.clone_from(&self.mark);
+        self.at.full_read = (!yielding).then_some(now);
         Some(Request::Read(read))
     }
 
@@ -208,7 +222,10 @@ impl Fetcher {
                     self.at.survey = now;
                 }
                 // A lane stays unread while another node has its rows locked; do not spin on it.
-                let stuck = !inventory.take_page(page, now) && inventory.plan_read(self.node, true).1;
+                let stuck = !inventory.take_page(page, now) && inventory.plan_read(self.node, true, false).1;
+                if let Some(began) = self.at.full_read.filter(|_| inventory.has_backlog_beside_calm()) {
+                    self.at.backlog = now + ((now - began) * 2).min(LONGEST_YIELD);
+                }
                 self.fruitless_reads = if stuck { (self.fruitless_reads + 1).min(6) } else { 0 };
                 if stuck {
                     self.at.rested = now + Duration::from_micros(500 << self.fruitless_reads);

@@ -6,6 +6,7 @@ mod databases;
 mod elections;
 mod engine;
 mod instances;
+mod log;
 mod manual;
 mod overload;
 mod tenants;

@@ -46,9 +46,15 @@ impl Inventory {
 
     /// Whether it holds messages, and knows of more in the store.
     pub fn has_backlog(&self) -> bool {
-        self.queues
-            .iter()
-            .any(|queue| queue.held() > 0 && queue.unread.iter().any(|unread| !unread.is_empty()))
+        self.queues.iter().any(Queue::has_backlog)
+    }
+
+    /// Whether a queue has a backlog, and a tenant that had news a moment ago has none.
+    pub fn has_backlog_beside_calm(&self) -> bool {
+        self.queues.iter().any(|queue| {
+            let is_behind = |tenant| queue.unread.iter().any(|unread| unread.of(tenant).next().is_some());
+            queue.has_backlog() && queue.warm.iter().any(|(tenant, _)| !is_behind(*tenant))
+        })
     }
 
     fn read_slots<'a>(&'a self, queue: &Queue) -> impl Iterator<Item = Lease> + 'a {
@@ -82,8 +88,9 @@ impl Inventory {
         self.queues.iter().any(|queue| queue.paused || has_room(queue))
     }
 
-    /// The next read, and whether it has a lane that is known to be unread.
-    pub fn plan_read(&mut self, node: NodeId, any_room: bool) -> (Read, bool) {
+    /// The next read, and whether it has a lane that is known to be unread. While backlogs are `yielding`, a shared
+    /// queue offers only its spare room.
+    pub fn plan_read(&mut self, node: NodeId, any_room: bool, yielding: bool) -> (Read, bool) {
         let scan = self.unscanned.keys().copied().collect();
         let mut read = Read { node, since: None, follow: Vec::new(), claim: Vec::new(), scan };
         let share = self.share();
@@ -91,7 +98,10 @@ impl Inventory {
             for way in 0..=KEYED {
                 let queue = &self.queues[index];
                 let idle = queue.warm.is_empty() && queue.unread[way].is_empty();
-                let room = if idle { Room::default() } else { self.room(queue, way, share, any_room) };
+                let mut room = if idle { Room::default() } else { self.room(queue, way, share, any_room) };
+                if yielding && room.spare > 0 {
+                    room.free = 0;
+                }
                 let last = self.plan_turns(queue, way, &room, &mut read);
                 let unread = &mut self.queues[index].unread[way];
                 unread.next_turn = last.map_or(unread.turn, |last| last + 1);

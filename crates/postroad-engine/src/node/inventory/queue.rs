@@ -120,6 +120,10 @@ impl Queue {
         self.counts.iter().sum()
     }
 
+    pub fn has_backlog(&self) -> bool {
+        self.held() > 0 && self.unread.iter().any(|unread| !unread.is_empty())
+    }
+
     pub fn held_by(&self, tenant: Bucket) -> Shares {
         self.tenants.get(&tenant).copied().unwrap_or_default()
     }

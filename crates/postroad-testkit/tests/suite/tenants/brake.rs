@@ -36,11 +36,14 @@ async fn a_braked_store_is_tried_once_a_cycle_and_hands_messages_back() {
     assert!(unsent.cause().is(faults::STORE_UNAVAILABLE) && !unsent.includes_main_store());
     assert_eq!((unsent.tenants(), unsent.messages().len()), (&["t1".to_owned()][..], 2));
     assert_eq!((wire.crossings(), bus.metrics().get("postroad_stores_braked")), (before, Some(1)));
+    crate::log::take();
     for _ in 0..200 {
         sleep(SECOND / 10).await;
         send().await.unwrap_err();
     }
     assert!((9..=11).contains(&(wire.crossings() - before)), "{} tries", wire.crossings() - before);
+    let log = crate::log::take();
+    assert!(log.len() == wire.crossings() - before && log.iter().all(|line| line.contains("it is down")));
 
     wire.down.send_replace(false);
     sleep(SECOND * 2).await;
