@@ -39,13 +39,16 @@ pub(crate) struct Directory {
     heard: AtomicI64,
     /// When the last refresh that succeeded began, or the last that failed ended.
     refreshed: Mutex<Option<Instant>>,
-    /// How the last one that was not dropped failed, if it did, and when it began.
-    refreshing: tokio::sync::Mutex<Option<(Instant, Option<(&'static Fault, String)>)>>,
+    /// The last one that was not dropped.
+    refreshing: tokio::sync::Mutex<Option<Refresh>>,
     /// Tenants that were not listed when they were last looked up.
     unlisted: Mutex<BTreeSet<String>>,
     /// Stores that are open for a tenant that is being added.
     pub(super) staged: Mutex<Vec<Arc<Site>>>,
 }
+
+/// When it began, and how it failed if it did.
+type Refresh = (Instant, Option<(&'static Fault, String)>);
 
 #[derive(Debug, Default)]
 pub(crate) struct Register {

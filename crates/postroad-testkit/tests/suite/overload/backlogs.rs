@@ -20,7 +20,10 @@ fn app(done: &Arc<AtomicUsize>) -> App {
     let done = done.clone();
     App::new("lab").concurrency("lab", 4).handle(move |job: Job, _: &mut Step| {
         done.fetch_add(usize::from(job.n == 0), Relaxed);
-        async { Ok(sleep(SECOND / 100).await) }
+        async {
+            sleep(SECOND / 100).await;
+            Ok(())
+        }
     })
 }
 

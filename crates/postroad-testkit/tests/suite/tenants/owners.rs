@@ -20,7 +20,10 @@ fn slow(runs: &Runs) -> impl Fn() -> App {
         let (runs, node) = (runs.clone(), nodes.fetch_add(1, Relaxed));
         App::new("lab").concurrency("lab", 4).handle(move |job: Job, _: &mut Step| {
             runs.lock().unwrap().push((node, job.n));
-            async { Ok(sleep(SECOND / 10).await) }
+            async {
+                sleep(SECOND / 10).await;
+                Ok(())
+            }
         })
     }
 }
