@@ -31,6 +31,7 @@ pub struct StoreOptions {
     pub(crate) only_listed_tenants: bool,
     pub(crate) governed: bool,
     /// Present for a guest.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     pub(crate) brake: Option<Arc<Brake>>,
     /// The connections that it shares with the other stores of its process.
     #[cfg(feature = "postgres")]
