@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join, try_join_all};
 use indicatif::ProgressBar;
 use postroad_core::{Correlation, lock};
 use postroad_engine::{self as engine, App, Bus, Flow, Json, Message, Node, Outgoing, Step, Workflow};
 use postroad_stores::{Scratch, StoreOptions};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::ballast::Ballast;
 use super::proxy::Proxy;
@@ -33,10 +33,10 @@ const NUMBER: Correlation<usize> = Correlation::new("number");
 pub(super) struct Run {
     pub governed: bool,
     pub quiet_p99_ms: f64,
-    /// Of the live work, until the backlog had cleared.
+    /// Of the live work, until the backlog had cleared or the run was ended.
     pub p50_ms: f64,
     pub p99_ms: f64,
-    pub cleared_after_seconds: f64,
+    pub cleared_after_seconds: Option<f64>,
     pub refused_connections: usize,
     pub most_connections: usize,
     pub seconds: Vec<Second>,
@@ -52,18 +52,14 @@ pub(super) struct Second {
 
 impl fmt::Display for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            quiet_p99_ms,
-            p50_ms,
-            p99_ms,
-            cleared_after_seconds,
-            refused_connections,
-            most_connections,
-            ..
-        } = self;
+        let Self { quiet_p99_ms, p50_ms, p99_ms, refused_connections, most_connections, .. } = self;
+        let outcome = match self.cleared_after_seconds {
+            Some(seconds) => format!("cleared after {seconds} s"),
+            None => format!("{} still overdue", self.seconds.last().map_or(0, |second| second.backlog)),
+        };
         write!(
             f,
-            "governor {}: cleared after {cleared_after_seconds} s; live p50 {p50_ms} ms and p99 {p99_ms} ms, against \
+            "governor {}: {outcome}; live p50 {p50_ms} ms and p99 {p99_ms} ms, against \
              {quiet_p99_ms} ms when quiet; up to {most_connections} connections, and {refused_connections} refused",
             if self.governed { "on" } else { "off" }
         )
@@ -133,11 +129,12 @@ impl Live {
         sends.join_all().await;
     }
 
+    /// One that still waits counts with its wait so far.
     fn between(&self, from: Instant, to: Instant) -> Vec<Duration> {
         lock(&self.probes)
             .iter()
             .filter(|(sent, _)| (from..to).contains(sent))
-            .filter_map(|(_, took)| *took)
+            .map(|(sent, took)| took.unwrap_or_else(|| sent.elapsed()))
             .collect()
     }
 }
@@ -160,16 +157,20 @@ async fn start(live: &Arc<Live>, options: StoreOptions) -> Result<Node> {
     }
 }
 
-fn total(nodes: &[Bus], metric: &str) -> usize {
-    nodes.iter().map(|bus| bus.metrics().get(metric).unwrap_or(0) as usize).sum()
+fn completed(node: &Node) -> usize {
+    node.bus().metrics().get("postroad_instances_completed_total").unwrap_or(0) as usize
 }
 
+/// With a `governed` run to compare with, it turns the governor off. It may then never clear, so it ends when that did.
 pub(super) async fn run(
     scratch: &Scratch,
     bus: &Bus,
-    (timers, quiet, governed, small): (usize, Duration, bool, bool),
+    (timers, quiet, small): (usize, Duration, bool),
+    governed: Option<&Run>,
     progress: &ProgressBar,
 ) -> Result<Run> {
+    let limit = governed.map(|run| Duration::from_secs(run.seconds.len() as u64));
+    let governed = governed.is_none();
     Ballast::aging(timers as u32 * 20).fill(scratch, bus, progress).await?;
     progress.set_message("starting workflows");
     let (definitions, period) = if small { (3, PERIOD * 10) } else { (DEFINITIONS, PERIOD) };
@@ -193,7 +194,7 @@ pub(super) async fn run(
         options.push(if governed { node } else { node.ungoverned() });
     }
     let first = start(&live, options.remove(0)).await?;
-    let (buses, mut samples) = (Mutex::new(vec![first.bus().clone()]), Vec::new());
+    let (nodes, mut samples) = (Mutex::new(Vec::new()), Vec::new());
     let stampede = async {
         progress.set_message("measuring when quiet");
         sleep(quiet / 4).await;
@@ -206,11 +207,11 @@ pub(super) async fn run(
         let began = Instant::now();
         let starting = try_join_all(options.into_iter().map(async |options| {
             let node = start(&live, options).await?;
-            lock(&buses).push(node.bus().clone());
-            Result::Ok(node)
+            lock(&nodes).push(node);
+            Result::Ok(())
         }));
         let clearing = until("the backlog to clear", || {
-            let completed = total(&lock(&buses), "postroad_instances_completed_total");
+            let completed = completed(&first) + lock(&nodes).iter().map(completed).sum::<usize>();
             // A live workflow has completed by the time that its message is handled.
             let backlog = timers.saturating_sub(completed.saturating_sub(live.handled.load(Relaxed)));
             progress.set_position((timers - backlog) as u64);
@@ -219,21 +220,25 @@ pub(super) async fn run(
             samples.last_mut().into_iter().for_each(|last| *last = (backlog, connections.max(last.1)));
             backlog == 0
         });
-        let (nodes, ()) = tokio::try_join!(starting, clearing)?;
-        Result::Ok((nodes, calm, began, Instant::now()))
+        let cleared = timeout(limit.unwrap_or(Duration::MAX), try_join(starting, clearing)).await;
+        Result::Ok((calm, began, Instant::now(), cleared.ok().transpose()?.is_some()))
     };
-    let stampede = async { (stampede.await, live.stopped.store(true, Relaxed)).0 };
-    let (nodes, calm, began, cleared) = tokio::join!(stampede, live.send(first.bus())).0?;
-    first.until_idle().await?;
-    try_join_all(nodes.into_iter().chain([first]).map(Node::shutdown)).await?;
+    let mut sending = Box::pin(live.send(first.bus()));
+    let (calm, began, ended, cleared) = tokio::select! {
+        outcome = stampede => outcome?,
+        () = &mut sending => return Err("the live traffic stopped".into()),
+    };
+    live.stopped.store(true, Relaxed);
+    if cleared {
+        (&mut sending).await;
+        first.until_idle().await?;
+        check("live workflows handled", live.handled.load(Relaxed) as u64, lock(&live.probes).len())?;
+        check("messages and timers left", stored(bus).await?, 0)?;
+        let running = bus.store().instances(&Default::default(), None, 1).await?;
+        check("instances left running", running.len() as u64, 0)?;
+    }
+    drop(sending);
 
-    check("live workflows handled", live.handled.load(Relaxed) as u64, lock(&live.probes).len())?;
-    check("messages and timers left", stored(bus).await?, 0)?;
-    check(
-        "instances left running",
-        bus.store().instances(&Default::default(), None, 1).await?.len() as u64,
-        0,
-    )?;
     let refused_connections = proxy.state().nodes.iter().map(|seen| seen.refused).sum();
     check("connections refused", if governed { refused_connections as u64 } else { 0 }, 0)?;
     let second = |(n, (backlog, connections)): (usize, (usize, usize))| {
@@ -242,13 +247,18 @@ pub(super) async fn run(
         Second { slowest_ms: slowest.as_micros() as f64 / 1000.0, backlog, connections }
     };
     let seconds = Vec::from_iter(samples.into_iter().enumerate().map(second));
-    let [p50_ms, p99_ms] = percentiles(live.between(began, cleared)).map(Option::unwrap_or_default);
+    let [p50_ms, p99_ms] = percentiles(live.between(began, ended)).map(Option::unwrap_or_default);
+
+    let nodes = std::mem::take(&mut *lock(&nodes));
+    let stopped = join_all(nodes.into_iter().chain([first]).map(Node::shutdown)).await;
+    // Without the governor, a node may get no connection to leave by.
+    stopped.into_iter().filter(|_| governed).collect::<postroad_core::Result<()>>()?;
     Ok(Run {
         governed,
         quiet_p99_ms: percentiles(live.between(calm, began))[1].unwrap_or_default(),
         p50_ms,
         p99_ms,
-        cleared_after_seconds: ((cleared - began).as_secs_f64() * 10.0).round() / 10.0,
+        cleared_after_seconds: cleared.then(|| ((ended - began).as_secs_f64() * 10.0).round() / 10.0),
         refused_connections,
         most_connections: seconds.iter().map(|second| second.connections).max().unwrap_or(0),
         seconds,

@@ -32,13 +32,15 @@ impl Bench {
             .iter()
             .try_for_each(|file| std::fs::File::options().append(true).create(true).open(file).map(drop))
             .map_err(unwritable)?;
-        for governed in [true].into_iter().chain(self.plot.is_some().then_some(false)) {
+        for _ in 0..=usize::from(self.plot.is_some()) {
+            runs.iter().for_each(|run| console::say(format!("{run}. Now with the governor off.")));
             let scratch = Scratch::beside(&console.store)?;
             let bus = connect(&scratch).await?;
             let measured = or_interrupted(stampede::run(
                 &scratch,
                 &bus,
-                (timers, window, governed, self.small),
+                (timers, window, self.small),
+                runs.first(),
                 &progress,
             ))
             .await;
