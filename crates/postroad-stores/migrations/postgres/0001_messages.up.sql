@@ -151,8 +151,11 @@ create table postroad.leases (
 
 -- Reading ---------------------------------------------------------------------------------------------------
 
-create function postroad.other_members(me bigint) returns bigint[] language sql stable
-as 'select array(select id from postroad.nodes where standing < 2 and id <> me)';
+-- Not in SQL, in which it would be planned anew for every claim.
+create function postroad.other_members(me bigint) returns bigint[] language plpgsql stable as $$
+begin
+    return array(select id from postroad.nodes where standing < 2 and id <> me);
+end $$;
 
 -- Each entry of `lanes` draws on the limit that `pools` names. After a lane's claimed rows comes one with no
 -- id, whose `seq` is the lane's new cursor.
@@ -256,24 +259,27 @@ begin
         lanes := '{}';
     end if;
 
-    return query
-        select (m.id is null)::integer, m.lane, m.seq, m.id, m.queue, m.subscription, m.type, m.key, m.key_lane,
-               m.tenant, m.sent_at, m.due, m.expires,
-               m.key_lane is not null and (select true from postroad.holds h where h.lane = m.key_lane) is true,
-               m.ran, m.crashes, m.alone, s.size, m.attempts,
-               case when s.size <= 4096 then m.meta end, case when s.size <= 4096 then m.errors end,
-               case when s.size <= 4096 then m.body end, case when s.size <= 4096 then m.bytes end
-        from (
-            select f.* from unnest(slots, slot_froms, slot_limits) as w (lane, seq, most), lateral (
-                select * from postroad.messages where lane = w.lane and seq >= w.seq order by seq limit w.most
-            ) f where w.lane is not null and w.seq < 9223372036854775807
-            union all
-            select * from postroad.claim(me, lanes, froms, pools, limits)
-        ) m, lateral (
-            select coalesce(octet_length(m.body), octet_length(m.bytes), 0)
-                 + coalesce(octet_length(m.meta), 0) + coalesce(octet_length(m.errors), 0) as size
-            offset 0
-        ) s;
+    -- Every node is woken for a message, and most find nothing of theirs. This query costs even then.
+    if 9223372036854775807 > any (slot_froms || froms) then
+        return query
+            select (m.id is null)::integer, m.lane, m.seq, m.id, m.queue, m.subscription, m.type, m.key, m.key_lane,
+                   m.tenant, m.sent_at, m.due, m.expires,
+                   m.key_lane is not null and (select true from postroad.holds h where h.lane = m.key_lane) is true,
+                   m.ran, m.crashes, m.alone, s.size, m.attempts,
+                   case when s.size <= 4096 then m.meta end, case when s.size <= 4096 then m.errors end,
+                   case when s.size <= 4096 then m.body end, case when s.size <= 4096 then m.bytes end
+            from (
+                select f.* from unnest(slots, slot_froms, slot_limits) as w (lane, seq, most), lateral (
+                    select * from postroad.messages where lane = w.lane and seq >= w.seq order by seq limit w.most
+                ) f where w.lane is not null and w.seq < 9223372036854775807
+                union all
+                select * from postroad.claim(me, lanes, froms, pools, limits)
+            ) m, lateral (
+                select coalesce(octet_length(m.body), octet_length(m.bytes), 0)
+                     + coalesce(octet_length(m.meta), 0) + coalesce(octet_length(m.errors), 0) as size
+                offset 0
+            ) s;
+    end if;
 
     kind := 4;
     for queue in select q.name from postroad.queues q where q.paused loop

@@ -233,17 +233,20 @@ impl Driver for Postgres {
     }
 
     async fn shift_clock(&self, micros: i64) -> Result<()> {
-        const NOW: &str =
-            "create or replace function postroad.now() returns timestamptz language sql stable as";
+        const NOW: &str = "create or replace function postroad.now() returns timestamptz stable language";
         // Replacing the function makes every session plan anew, so a second shift only changes a row.
         let sql = if micros == 0 {
-            format!("{NOW} $$select pg_catalog.statement_timestamp()$$; drop table if exists postroad.clock")
+            format!(
+                "{NOW} sql as $$select pg_catalog.statement_timestamp()$$; drop table if exists postroad.clock"
+            )
         } else {
             format!(
                 "do $do$ begin
                      if to_regclass('postroad.clock') is null then
                          create table postroad.clock as select interval '0' as shift;
-                         {NOW} $$select pg_catalog.statement_timestamp() + shift from postroad.clock$$;
+                         {NOW} plpgsql as $$begin
+                             return pg_catalog.statement_timestamp() + (select shift from postroad.clock);
+                         end$$;
                      end if;
                  end $do$;
                  update postroad.clock set shift = interval '{} seconds'",
