@@ -1,11 +1,11 @@
 //! What the bus, the node and the steps of one process share.
 
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use postroad_core::store::{Effects, Outcome, Sent, SharedStore, Wake};
-use postroad_core::{Counter, Destination, Entropy, Error, Letter, Monitor, Result, faults};
+use postroad_core::store::{Committed, Effects, Outcome, Sent, SharedStore, Wake};
+use postroad_core::{Counter, Destination, Entropy, Error, Letter, Monitor, Result, faults, lock};
 use postroad_stores::StoreOptions;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -56,7 +56,9 @@ pub(crate) struct Context {
 /// Wakes this process's own node.
 #[derive(Debug, Default)]
 pub(crate) struct Signals {
-    pending: AtomicU8,
+    pending: Mutex<Wake>,
+    /// From the dispatcher: it would start one more message at once, in any queue but these.
+    pub free_except: Mutex<Option<Vec<usize>>>,
     pub dispatcher: Notify,
     pub scheduler: Notify,
     pub coordinator: Notify,
@@ -76,13 +78,17 @@ impl Signals {
         if wake.has(Wake::TIDINGS) {
             self.keeper.notify_one();
         }
-        if wake.0 & !Wake::TIDINGS.0 & !self.pending.fetch_or(wake.0, SeqCst) != 0 {
+        let mut pending = lock(&self.pending);
+        let is_new = wake.bits & !Wake::TIDINGS.bits & !pending.bits != 0;
+        *pending = *pending | wake;
+        drop(pending);
+        if is_new {
             self.dispatcher.notify_one();
         }
     }
 
     pub fn take(&self) -> Wake {
-        Wake(self.pending.swap(0, SeqCst))
+        std::mem::take(&mut lock(&self.pending))
     }
 }
 
@@ -247,11 +253,20 @@ impl Context {
     /// With `foreign`, the work may be another app's.
     fn wake_for(&self, wake: Wake, foreign: bool) {
         if wake != Wake::NONE {
+            // Asked first, since the dispatcher is not free once it has heard of the message.
+            let is_for_others = (foreign || !self.alone.load(SeqCst)) && !self.takes_on(wake);
             self.signals.wake(wake);
-            if foreign || !self.alone.load(SeqCst) {
+            if is_for_others {
                 self.announce(wake);
             }
         }
+    }
+
+    /// Whether this node sees to a single message with no key, for which all nodes would race otherwise.
+    fn takes_on(&self, wake: Wake) -> bool {
+        let lane = wake.lane.filter(|_| wake.bits == Wake::MESSAGES.bits && self.site.is_main());
+        let Some(queue) = lane.and_then(|lane| self.wiring.claims_from(lane)) else { return false };
+        lock(&self.signals.free_except).take().is_some_and(|busy| !busy.contains(&queue))
     }
 
     /// Wakes the other nodes.
@@ -278,7 +293,7 @@ impl Context {
     }
 
     /// Follows up on steps that have committed.
-    pub fn committed(&self, steps: &[Effects], sent: &[Sent]) {
+    pub fn committed(&self, steps: &[Effects], Committed { sent, unparked }: &Committed) {
         let letters = || steps.iter().flat_map(|step| &step.letters);
         self.count_sent(letters(), sent);
         let mut wake = Wake::of(letters());
@@ -290,12 +305,14 @@ impl Context {
                 _ => {}
             }
         }
-        for changes in steps.iter().filter_map(|step| step.changes.as_deref()) {
-            if !changes.withdrawn.is_empty() {
-                wake = wake | Wake::MESSAGES | Wake::HOLDS | Wake::PURGED;
-            } else if !changes.transfers.is_empty() {
-                wake = wake | Wake::MESSAGES;
-            }
+        if steps
+            .iter()
+            .filter_map(|step| step.changes.as_deref())
+            .any(|changes| !changes.withdrawn.is_empty())
+        {
+            wake = wake | Wake::MESSAGES | Wake::HOLDS | Wake::PURGED;
+        } else if *unparked {
+            wake = wake | Wake::MESSAGES;
         }
         let foreign =
             |letter: &Letter| !matches!(&letter.to, Destination::Queue(queue) if self.wiring.reads(queue));

@@ -1,7 +1,7 @@
 //! An app's handlers and settings, checked and ready to run.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use postroad_core::store::Profile;
@@ -39,6 +39,7 @@ pub(crate) struct Wiring {
     pub opener: Option<Opener>,
     /// For a test harness: everything is in the main store, and nothing is paced.
     pub flat: bool,
+    pub open_lanes: OnceLock<BTreeMap<Lane, usize>>,
 }
 
 /// A handler at one address.
@@ -99,6 +100,20 @@ impl Wiring {
 
     pub fn reads(&self, queue: &str) -> bool {
         self.definitions.contains_key(queue) || self.routes.iter().any(|route| route.address.queue == queue)
+    }
+
+    /// For an open lane of one of its handlers, the place of that one's queue in [`Self::by_queue`].
+    pub fn claims_from(&self, lane: Lane) -> Option<usize> {
+        let all = || {
+            let mut lanes = BTreeMap::new();
+            for (queue, routes) in self.by_queue().into_values().enumerate() {
+                for Route { address, .. } in routes.into_iter().map(|route| &**route) {
+                    lanes.extend(Priority::ALL.map(|priority| (Lane::open(address, priority), queue)));
+                }
+            }
+            lanes
+        };
+        self.open_lanes.get_or_init(all).get(&lane.base()).copied()
     }
 
     pub fn queue_of<'a>(&'a self, name: &str, type_queue: Option<&'a str>) -> Option<&'a str> {

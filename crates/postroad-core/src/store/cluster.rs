@@ -140,38 +140,51 @@ pub struct Slot {
 
 /// Which kinds of work may be new.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Wake(pub u8);
+pub struct Wake {
+    pub bits: u8,
+    /// If just one message is new, its lane. A node that does not read that lane sleeps on.
+    pub lane: Option<Lane>,
+}
 
 impl Wake {
-    pub const NONE: Self = Self(0);
-    pub const MESSAGES: Self = Self(1);
-    pub const TIMERS: Self = Self(2);
-    pub const HOLDS: Self = Self(4);
-    pub const NODES: Self = Self(8);
+    pub const NONE: Self = Self::from_bits(0);
+    pub const MESSAGES: Self = Self::from_bits(1);
+    pub const TIMERS: Self = Self::from_bits(2);
+    pub const HOLDS: Self = Self::from_bits(4);
+    pub const NODES: Self = Self::from_bits(8);
     /// Messages were removed, so what a node has read ahead may be gone.
-    pub const PURGED: Self = Self(16);
-    pub const AGENTS: Self = Self(32);
+    pub const PURGED: Self = Self::from_bits(16);
+    pub const AGENTS: Self = Self::from_bits(32);
     /// The main store has [tidings](super::Tenants::tidings).
-    pub const TIDINGS: Self = Self(64);
+    pub const TIDINGS: Self = Self::from_bits(64);
     /// A guest has a backlog, and its owner asks other nodes to join in.
-    pub const HELP: Self = Self(128);
+    pub const HELP: Self = Self::from_bits(128);
     /// A guest has messages for which its owner has no handler. A guest has no agents, so the bit is free there.
     pub const WANTED: Self = Self::AGENTS;
 
+    pub const fn from_bits(bits: u8) -> Self {
+        Self { bits, lane: None }
+    }
+
     /// Each of its kinds by itself.
     pub fn kinds(self) -> impl Iterator<Item = Self> {
-        (0..8).map(|bit| Self(1 << bit)).filter(move |kind| self.has(*kind))
+        (0..8).map(|bit| Self::from_bits(1 << bit)).filter(move |kind| self.has(*kind))
     }
 
     pub fn has(self, kinds: Self) -> bool {
-        self.0 & kinds.0 != 0
+        self.bits & kinds.bits != 0
     }
 
     /// The work that these letters make.
     pub fn of<'a>(letters: impl IntoIterator<Item = &'a crate::Letter>) -> Self {
-        letters.into_iter().fold(Self::NONE, |wake, letter| match letter.due {
-            Some(_) => wake | Self::TIMERS | Self::MESSAGES,
-            None => wake | Self::MESSAGES,
+        letters.into_iter().fold(Self::NONE, |wake, crate::Letter { envelope, to, due, .. }| {
+            let lane = match to {
+                crate::Destination::Queue(queue) if wake == Self::NONE => {
+                    Some(Lane::of(envelope, queue, None, &envelope.name).0)
+                }
+                _ => None,
+            };
+            wake | Self { lane, ..Self::MESSAGES } | due.map_or(Self::NONE, |_| Self::TIMERS)
         })
     }
 }
@@ -180,6 +193,7 @@ impl BitOr for Wake {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+        let several = self.has(Self::MESSAGES) && other.has(Self::MESSAGES);
+        Self { bits: self.bits | other.bits, lane: self.lane.or(other.lane).filter(|_| !several) }
     }
 }

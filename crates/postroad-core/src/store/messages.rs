@@ -28,7 +28,7 @@ pub trait Messages: Send + Sync {
     ///
     /// Writes nothing, and fails with `CLAIM_LOST`, unless `node` still holds every message; or with
     /// `MEMBERSHIP_LOST`, unless it still holds every lease.
-    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>>;
+    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Committed>;
 
     /// Hands back messages that `node` holds, at no cost to them. `true` marks one that may have run.
     async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()>;
@@ -43,10 +43,19 @@ pub trait Transaction: Send {
     fn connection(&mut self) -> &mut AnyConnection;
 
     /// As [`Messages::commit`], together with all that was done on the connection.
-    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>>;
+    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Committed>;
 
     /// Fails if the connection was lost.
     async fn rollback(self: Box<Self>) -> Result<()>;
+}
+
+/// What a commit has added to the queues.
+#[derive(Debug, Default)]
+pub struct Committed {
+    /// One for each letter.
+    pub sent: Vec<Sent>,
+    /// Messages that were parked on a correlation have gone back to their queues.
+    pub unparked: bool,
 }
 
 /// What became of one message that was sent or published.

@@ -38,6 +38,7 @@ impl App {
             depth_limits: self.depth_limits.clone(),
             opener: self.opener.clone(),
             flat,
+            open_lanes: Default::default(),
         };
         let policies: BTreeMap<_, _> = self.policies.iter().copied().collect();
         for handler in &self.handlers {

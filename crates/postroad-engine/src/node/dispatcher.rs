@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use postroad_core::store::{Effects, Wake};
-use postroad_core::{Counter, NodeId, Result, after, limits};
+use postroad_core::{Counter, NodeId, Result, after, limits, lock};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -120,6 +120,7 @@ impl Dispatcher {
                 break end;
             }
         };
+        lock(&self.context.signals.free_except).take();
         // A step that blocks its thread cannot be waited for.
         let _ = tokio::time::timeout(Duration::from_millis(500), self.tasks.shutdown()).await;
         end
@@ -169,6 +170,10 @@ impl Dispatcher {
         if self.late == 0 && self.fetcher.is_caught_up() && !(0..self.inventory.queue_count()).any(waits) {
             self.context.signals.caught_up.notify_waiters();
         }
+        let is_spare = |queue| self.inventory.has_spare_workers(queue) && self.circuits.admits(queue, now);
+        let is_free = self.fetcher.is_caught_up() && self.suspects.is_empty();
+        let busy = (0..self.inventory.queue_count()).filter(|queue| !is_spare(*queue));
+        *lock(&self.context.signals.free_except) = is_free.then(|| busy.collect());
         if let Some(probe) =
             self.context.probe.as_ref().filter(|_| !self.fetcher.is_asking() && self.inventory.is_idle())
         {

@@ -99,7 +99,10 @@ impl Fetcher {
 
     /// Takes in the time, and what the node has been woken for.
     pub fn wake(&mut self, context: &Context, inventory: &mut Inventory, wake: Wake, now: Instant) {
-        self.woken |= wake.has(Wake::MESSAGES);
+        self.woken |= match wake.lane.filter(|_| context.site.is_main()) {
+            Some(lane) => inventory.expect(lane, now),
+            None => wake.has(Wake::MESSAGES),
+        };
         inventory.check_holds |= wake.has(Wake::HOLDS);
         if wake.has(Wake::PURGED) {
             inventory.hand_back_all();

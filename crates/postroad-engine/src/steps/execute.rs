@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use postroad_core::store::{Effects, Outcome, Receipt, Sent};
+use postroad_core::store::{Committed, Effects, Outcome, Receipt};
 use postroad_core::{Error, Fault, NodeId, Unanswered, after, faults, scope};
 use tracing::Instrument;
 
@@ -23,7 +23,7 @@ const CONFLICT_RERUNS: u32 = 10;
 pub(crate) struct Executed {
     pub effects: Effects,
     /// Present if the effects have been committed, with the handler's transaction.
-    pub sent: Option<Vec<Sent>>,
+    pub sent: Option<Committed>,
     /// The reply to a message that was not queued, which goes straight to its caller.
     pub reply: Option<Vec<u8>>,
 }

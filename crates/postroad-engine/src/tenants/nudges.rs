@@ -59,7 +59,7 @@ impl Nudges {
 
 impl Directory {
     pub fn nudge(&self, store: StoreId, wake: Wake) {
-        lock(&self.nudges.pending).entry(store).or_default().0 |= wake.0;
+        lock(&self.nudges.pending).entry(store).or_default().bits |= wake.bits;
         self.nudges.arrived.notify_one();
     }
 }

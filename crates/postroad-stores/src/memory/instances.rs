@@ -103,7 +103,8 @@ impl Tables {
         self.check_room(needed, freed)
     }
 
-    pub fn write_changes(&mut self, changes: &Changes) {
+    /// Returns whether that unparked a message.
+    pub fn write_changes(&mut self, changes: &Changes) -> bool {
         let mut woken = Vec::new();
         for (id, transfer) in &changes.transfers {
             match transfer.to {
@@ -114,6 +115,7 @@ impl Tables {
                 None => _ = self.instances.owners.remove(id),
             }
         }
+        let unparked = !woken.is_empty();
         self.wake_parked(woken);
         for (id, number, entries) in &changes.pages {
             let old = self.instances.pages.entry(*id).or_default().insert(*number, entries.clone());
@@ -141,6 +143,7 @@ impl Tables {
                 self.remove(Shelf::Dead, message, "resent");
             }
         }
+        unparked
     }
 
     pub fn park(&mut self, mut row: Row, awaits: &[CorrelationId], until: Timestamp) {

@@ -51,7 +51,7 @@ impl Messages for Memory {
         Ok(Box::new(MemoryTransaction(self.clone(), MemoryConnection::default())))
     }
 
-    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Committed> {
         self.call(|tables| tables.commit(node, steps)).await
     }
 
@@ -85,7 +85,7 @@ impl Transaction for MemoryTransaction {
         &mut self.1
     }
 
-    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Committed> {
         let Self(store, MemoryConnection(effects)) = *self;
         store
             .call(|tables| {
@@ -199,7 +199,7 @@ impl Tables {
         self.replies.insert(reply.request, (self.now.plus(reply.retention()), reply.clone()));
     }
 
-    fn commit(&mut self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+    fn commit(&mut self, node: NodeId, steps: &[Effects]) -> Result<Committed> {
         let outcomes = || steps.iter().flat_map(|step| &step.outcomes);
         self.check_leases(steps.iter().flat_map(Effects::leases))?;
         let mut freed = 0;
@@ -212,13 +212,13 @@ impl Tables {
         let changes = || steps.iter().filter_map(|step| step.changes.as_deref());
         changes().try_for_each(|changes| self.check_changes(changes, freed))?;
         let sending = self.prepare(steps.iter().flat_map(|step| &step.letters), freed, &cancels)?;
-        changes().for_each(|changes| self.write_changes(changes));
+        let unparked = changes().fold(false, |any, changes| self.write_changes(changes) | any);
         outcomes().for_each(|(receipt, outcome)| self.settle(receipt, outcome));
         self.cancel(&cancels);
         steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.reply(reply));
         let sent = self.store(sending);
         changes().for_each(|changes| self.withdraw(&changes.withdrawn));
-        Ok(sent)
+        Ok(Committed { sent, unparked })
     }
 
     fn settle(&mut self, receipt: &Receipt, outcome: &Outcome) {

@@ -28,7 +28,7 @@ impl Tenants for Memory {
             let TenantTables { number, edition, ref nudges, .. } = tables.tenants;
             let mut tidings = Tidings { number, edition, ..Tidings::default() };
             for ((store, kind), _) in nudges.iter().filter(|(_, number)| **number > since) {
-                tidings.nudges.entry(*store).or_default().0 |= kind;
+                tidings.nudges.entry(*store).or_default().bits |= kind;
             }
             Ok(tidings)
         })
@@ -40,7 +40,7 @@ impl Tenants for Memory {
             let TenantTables { number, nudges: known, .. } = &mut tables.tenants;
             *number += 1;
             for (store, wake) in nudges {
-                known.extend(wake.kinds().map(|kind| ((*store, kind.0), *number)));
+                known.extend(wake.kinds().map(|kind| ((*store, kind.bits), *number)));
             }
             Ok(())
         })

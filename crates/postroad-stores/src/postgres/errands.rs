@@ -177,7 +177,8 @@ async fn round(server: &Server, pool: &Arc<Pool>) -> Result<bool> {
     }
     let wake = std::mem::take(&mut lock(&requests.pending).wake);
     if wake != Wake::NONE {
-        let payload = format!("{} {}", wake.0, server.sender);
+        let lane = wake.lane.map(|lane| lane.0.to_string()).unwrap_or_default();
+        let payload = format!("{} {} {lane}", wake.bits, server.sender);
         pool.query::<Option<Vec<u8>>>("select pg_notify($1, $2)", params![&*server.channel(), &*payload])
             .await?;
     }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Error, Monitor, NodeId, Result, faults};
+use postroad_core::{Error, Lane, Monitor, NodeId, Result, faults};
 use sqlx::postgres::{PgListener, PgPoolOptions};
 
 pub(crate) use self::budget::Budget;
@@ -215,10 +215,13 @@ impl Driver for Postgres {
                 continue;
             };
             let Some(notification) = received.map_err(failed)? else { break };
-            let (kinds, sender) =
-                notification.payload().split_once(' ').unwrap_or((notification.payload(), ""));
+            let mut words = notification.payload().split(' ');
+            let [bits, sender, lane] = std::array::from_fn(|_| words.next().unwrap_or_default());
             if sender != server.sender {
-                wake(kinds.parse().map_or(Wake::MESSAGES, Wake));
+                wake(
+                    bits.parse()
+                        .map_or(Wake::MESSAGES, |bits| Wake { bits, lane: lane.parse().ok().map(Lane) }),
+                );
             }
         }
         Ok(())

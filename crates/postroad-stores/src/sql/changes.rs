@@ -11,15 +11,16 @@ use postroad_core::{CorrelationId, InstanceId, Result, Timestamp, faults, limits
 use super::instances::COLUMNS;
 use super::{CARRIED, Param, Session, columns, params, sends, upkeep};
 
+/// Returns whether that unparked a message.
 pub(super) async fn write(
     session: &mut (dyn Session + '_),
     changes: &Changes,
     outcomes: &[(Receipt, Outcome)],
-) -> Result<()> {
+) -> Result<bool> {
     // First, since it is what may conflict.
     let owned = transfer(session, changes, outcomes).await?;
     park(session, outcomes).await?;
-    wake(session, &owned).await?;
+    let unparked = wake(session, &owned).await?;
     for pages in chunks(&changes.pages, |(.., entries)| entries.len()) {
         let sql =
             "insert into postroad.pages select * from unnest($1, $2, $3) as new (instance, number, entries)
@@ -40,7 +41,7 @@ pub(super) async fn write(
         sends::remove(session, "dead_letters", "id = any($1)", params![&changes.resent[..]], "resent")
             .await?;
     }
-    Ok(())
+    Ok(unparked)
 }
 
 /// Runs of rows that fit in one statement.
@@ -192,16 +193,16 @@ async fn park(session: &mut (dyn Session + '_), outcomes: &[(Receipt, Outcome)])
 }
 
 /// Puts the messages that are parked on these correlations back in their queues, in the order that they came.
-async fn wake(session: &mut (dyn Session + '_), owned: &[CorrelationId]) -> Result<()> {
+async fn wake(session: &mut (dyn Session + '_), owned: &[CorrelationId]) -> Result<bool> {
     if owned.is_empty() {
-        return Ok(());
+        return Ok(false);
     }
     let sql = "delete from postroad.parked where correlation = any($1) returning timer";
     let timers: Vec<i64> = session.query(sql, params![owned]).await?;
     if timers.is_empty() {
-        return Ok(());
+        return Ok(false);
     }
     let sql = "select seq from postroad.timers where seq = any($1) order by seq for update";
     let timers = session.query(sql, params![timers]).await?;
-    upkeep::enqueue(session, timers, "seq").await.map(drop)
+    upkeep::enqueue(session, timers, "seq").await.map(|_| true)
 }

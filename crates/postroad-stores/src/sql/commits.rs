@@ -38,7 +38,7 @@ impl Messages for SqlStore {
         Ok(Box::new(StepTransaction(self.driver.session(Access::Step).await?)))
     }
 
-    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+    async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Committed> {
         let only_the_fence = steps
             .iter()
             .all(|step| step.is_bare() && step.outcomes.iter().all(|(_, outcome)| *outcome == Outcome::Done));
@@ -85,7 +85,7 @@ impl Transaction for StepTransaction {
         self.0.connection()
     }
 
-    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+    async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Committed> {
         commit(self.0, node, steps).await
     }
 
@@ -94,20 +94,18 @@ impl Transaction for StepTransaction {
     }
 }
 
-async fn commit(mut session: Box<dyn Session>, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
+async fn commit(mut session: Box<dyn Session>, node: NodeId, steps: &[Effects]) -> Result<Committed> {
     let outcomes = || steps.iter().flat_map(|step| &step.outcomes);
     let uses_time = outcomes().any(|(_, outcome)| *outcome != Outcome::Done);
     let now = if uses_time { session.now().await? } else { Timestamp::default() };
 
+    let mut unparked = false;
     for step in steps {
-        if let Some(changes) = &step.changes
-            && let Err(error) = changes::write(&mut *session, changes, &step.outcomes).await
-        {
+        let Some(changes) = &step.changes else { continue };
+        match changes::write(&mut *session, changes, &step.outcomes).await {
             // Conflicts are routine, and dropping the session would cost its connection.
-            if error.is(faults::CONFLICT) {
-                session.rollback().await?;
-            }
-            return Err(error);
+            Err(error) if error.is(faults::CONFLICT) => return session.rollback().await.and(Err(error)),
+            written => unparked |= written?,
         }
     }
     let mut removed = Vec::new();
@@ -130,7 +128,7 @@ async fn commit(mut session: Box<dyn Session>, node: NodeId, steps: &[Effects]) 
     }
 
     session.finish(Some(&Fence::new(node, removed, steps.iter().flat_map(Effects::leases)))).await?;
-    Ok(sent)
+    Ok(Committed { sent, unparked })
 }
 
 /// Writes an outcome, and returns whether the fence must now remove the message.

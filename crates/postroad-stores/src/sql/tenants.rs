@@ -23,14 +23,14 @@ impl Tenants for SqlStore {
         for (number, edition, store, kind) in rows {
             (tidings.number, tidings.edition) = (number, edition);
             if let Some((store, kind)) = store.zip(kind) {
-                tidings.nudges.entry(StoreId(store as u32)).or_default().0 |= kind as u8;
+                tidings.nudges.entry(StoreId(store as u32)).or_default().bits |= kind as u8;
             }
         }
         Ok(tidings)
     }
 
     async fn nudge(&self, nudges: &[(StoreId, Wake)]) -> Result<()> {
-        let rows = nudges.iter().flat_map(|(store, wake)| wake.kinds().map(|kind| (store.0, kind.0)));
+        let rows = nudges.iter().flat_map(|(store, wake)| wake.kinds().map(|kind| (store.0, kind.bits)));
         let rows = BTreeSet::from_iter(rows);
         if rows.is_empty() {
             return Ok(());

@@ -87,7 +87,7 @@ pub async fn the_slot_of_a_dead_node_comes_with_doubt_and_a_crash(rig: Rig) {
 
 pub async fn a_listener_hears_announcements_or_says_that_it_cannot(rig: Rig) {
     let heard = AtomicU8::new(0);
-    let wake = |wake: Wake| _ = heard.fetch_or(wake.0, SeqCst);
+    let wake = |wake: Wake| _ = heard.fetch_or(wake.bits, SeqCst);
     if matches!(rig.target, Target::Sqlite | Target::PgBouncer) {
         assert_eq!(rig.poll_interval(), Duration::from_millis(100));
         if rig.target == Target::PgBouncer {
@@ -99,7 +99,7 @@ pub async fn a_listener_hears_announcements_or_says_that_it_cannot(rig: Rig) {
     let other = rig.another().await;
     let announcing = eventually("the listener hears", async || {
         other.announce(Wake::NODES);
-        Wake(heard.load(SeqCst)).has(Wake::NODES)
+        Wake::from_bits(heard.load(SeqCst)).has(Wake::NODES)
     });
     tokio::select! {
         ended = rig.listen(A, &wake) => panic!("the listener ended: {ended:?}"),

@@ -7,7 +7,12 @@ use super::*;
 
 /// Commits by itself, or with a step's transaction.
 async fn commit(rig: &Rig, in_transaction: bool, node: NodeId, steps: &[Effects]) -> Result<Vec<Sent>> {
-    if in_transaction { rig.begin().await?.commit(node, steps).await } else { rig.commit(node, steps).await }
+    let committed = if in_transaction {
+        rig.begin().await?.commit(node, steps).await
+    } else {
+        rig.commit(node, steps).await
+    };
+    Ok(committed?.sent)
 }
 
 /// Checks that each outcome is refused in each kind of commit, and that nothing at all is written.

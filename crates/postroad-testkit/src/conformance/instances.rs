@@ -136,7 +136,11 @@ pub async fn a_claim_wakes_parked_messages_once_and_in_order(rig: Rig) {
         step(&rig, Changes::default(), parking).await.unwrap();
     }
     assert_eq!(rig.shelf(Shelf::Queued).await, []);
-    change(&rig, started(&record(now), &["a", "b"])).await;
+    let unparks = async |claims: &[&str]| {
+        let steps = [Effects { changes: Some(started(&record(now), claims).into()), ..Effects::default() }];
+        rig.open(&[]).await.unwrap().0.commit(A, &steps).await.unwrap().unparked
+    };
+    assert!(unparks(&["a", "b"]).await && !unparks(&["e"]).await);
     change(&rig, started(&record(now), &["c"])).await;
     let woken = node.follow(9).await;
     assert_eq!(bodies(&woken), ["1", "2", "3", "4"]);

@@ -82,12 +82,12 @@ pub async fn a_step_can_replace_a_timer_with_one_of_the_same_id(rig: Rig) {
     let timer = |body| given("x", delayed(HOUR / 2, letter(body)));
     let id = rig.post([timer("first")]).await[0].id;
     let replace = |body| [Effects { cancels: vec![id], letters: vec![timer(body)], ..Effects::default() }];
-    assert_eq!(rig.commit(A, &replace("second")).await.unwrap(), [Sent::new(id, false, 1)]);
+    assert_eq!(rig.commit(A, &replace("second")).await.unwrap().sent, [Sent::new(id, false, 1)]);
     assert_eq!(rig.bodies(Shelf::Timers).await, ["second"]);
     // One that has fired stays seen.
     rig.ahead(HOUR / 2).await;
     rig.fire(1).await.unwrap();
-    assert_eq!(rig.commit(A, &replace("third")).await.unwrap(), [Sent::new(id, true, 0)]);
+    assert_eq!(rig.commit(A, &replace("third")).await.unwrap().sent, [Sent::new(id, true, 0)]);
 }
 
 pub async fn a_sweep_removes_each_kind_of_record_when_its_time_is_up(rig: Rig) {

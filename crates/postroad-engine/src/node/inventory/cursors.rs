@@ -51,12 +51,15 @@ impl Inventory {
         Cursor { lane, from: known.copied().unwrap_or(otherwise) }
     }
 
+    /// The queue and the way of a lane, if this node reads it.
+    pub(super) fn reader_of(&self, lane: Lane) -> Option<(usize, usize)> {
+        let &(queue, way) = self.homes.get(&lane.base()).filter(|_| !lane.is_key())?;
+        (way != KEYED || self.slots.contains_key(&lane.base())).then_some((queue, way))
+    }
+
     /// Moves the cursor of a lane, if this node reads it, and returns the lane's queue.
     pub(super) fn set_cursor(&mut self, Cursor { lane, from }: Cursor) -> Option<usize> {
-        let &(queue, way) = self.homes.get(&lane.base()).filter(|_| !lane.is_key())?;
-        if way == KEYED && !self.slots.contains_key(&lane.base()) {
-            return None;
-        }
+        let (queue, way) = self.reader_of(lane)?;
         let cursors = &mut self.queues[queue].unread[way].cursors;
         match from {
             Cursor::END => cursors.remove(&(lane.bucket(), lane)),

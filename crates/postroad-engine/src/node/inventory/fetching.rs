@@ -94,6 +94,11 @@ impl Inventory {
         progress
     }
 
+    /// Hears of a message, and returns whether this node reads its lane. If so, the next read brings it.
+    pub fn expect(&mut self, lane: Lane, now: Instant) -> bool {
+        self.reader_of(lane).map(|(queue, _)| self.warm_up(queue, lane.bucket(), now)).is_some()
+    }
+
     fn warm_up(&mut self, queue: usize, tenant: Bucket, now: Instant) {
         self.queues[queue].warm_up(tenant, now);
         self.warm.retain(|other| *other != queue);

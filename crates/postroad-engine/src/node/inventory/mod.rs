@@ -144,6 +144,11 @@ impl Inventory {
         self.queues[queue].has_ready()
     }
 
+    /// Whether most of a queue's workers are free for what comes next.
+    pub fn has_spare_workers(&self, queue: usize) -> bool {
+        !self.draining && self.queues[queue].is_half_idle()
+    }
+
     /// Takes the next message or batch of a queue, and a worker for it.
     pub fn start(&mut self, queue: usize, now: Timestamp) -> Vec<Job> {
         self.queues[queue].start(now)

@@ -176,6 +176,10 @@ impl Queue {
         (self.windows(most)[KEYED] / self.concurrency).max(self.batch.min(most / 4)).max(1)
     }
 
+    pub fn is_half_idle(&self) -> bool {
+        self.ready.is_empty() && self.running * 2 < self.concurrency
+    }
+
     pub fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }

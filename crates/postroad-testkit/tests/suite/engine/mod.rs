@@ -12,4 +12,5 @@ mod nodes;
 mod simulation;
 mod timers;
 mod transactions;
+mod wakes;
 pub mod wire;
