@@ -63,7 +63,7 @@ pub(super) fn svg(runs: &[Run], timers: usize) -> String {
         let (x, longest) =
             (LEFT + (LEFT + WIDTH) * column as f64, run.seconds.len().saturating_sub(1).max(1));
         let (state, refused) = (if run.governed { "on" } else { "off" }, run.refused_connections);
-        let title = format!("Governor {state}: live p99 {:.0} ms, {refused} connections refused", run.p99_ms);
+        let title = format!("Governor {state}: p99 {:.0} ms, {refused} refused", run.p99_ms);
         svg += &format!("<text x=\"{x}\" y=\"20\" font-weight=\"bold\">{title}</text>\n");
         for (n, row) in rows.iter().enumerate() {
             let y = 10.0 + ABOVE + (ABOVE + HEIGHT) * n as f64;
