@@ -14,7 +14,7 @@ use crate::context::Context;
 
 const BATCH: usize = 1_000;
 /// How many overdue timers are fired at once beside fresh work, and otherwise at first.
-const FEWEST: usize = 25;
+const FEWEST: usize = 10;
 /// Beside fresh work, all nodes together spend one part in so many of their time on them.
 const PACE: u32 = 6;
 /// A batch that is handled within this time may grow.
