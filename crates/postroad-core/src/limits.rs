@@ -11,7 +11,9 @@ pub const NAME_BYTES: usize = 255;
 /// The deepest nesting that serde_json reads.
 pub const JSON_DEPTH: usize = 127;
 pub const STEP_SENDS: usize = 100_000;
-/// A saga's state, and the result of an instance.
+/// The events of one append, over all its streams.
+pub const APPEND_EVENTS: usize = 100_000;
+/// A saga's state, the result of an instance, a snapshot, and a document of a view.
 pub const STATE_BYTES: usize = 1 << 20;
 /// All else that a live instance carries from step to step: correlations, timers, calls and undos.
 pub const PROGRESS_BYTES: usize = 32 << 20;

@@ -346,4 +346,61 @@ faults! {
             "A group has not changed for an hour, and has no member left that could end it: nobody has sealed it, or its members were deleted by hand or with their store."
             "Seal it from the code that fills it, or end it with `postroad groups cancel NAME --abandon`."
     }
+    "events" {
+        23001 VERSION_CONFLICT "version-conflict" "version_conflict" Info Refuse Sender
+            "A stream was not at the version that an append expected. Nothing was written. An aggregate loads it again and decides anew."
+            "Nothing, unless it is frequent. Then give the messages of one stream one key, so that they take turns."
+        23002 EVENT_UNREADABLE "event-unreadable" "event_unreadable" Error Wait Deploy
+            "An event could not be decoded or upcast, or an aggregate does not know its type. Its reader stops before it, and a step that needs it waits."
+            "Deploy code or an upcaster that reads it. To go on without it, use `postroad projections skip`, or for aggregates `postroad events skip`."
+        23003 SNAPSHOT_UNUSABLE "snapshot-unusable" "snapshot_unusable" Info Retry Code
+            "A snapshot was outdated or unreadable, or could not be saved. The aggregate was folded from its events, which is slower and as right."
+            "Nothing after a deploy. If it goes on, make the state read back from JSON as it was, in under 1 MiB."
+        23004 HISTORY_UNREACHABLE "history-unreachable" "history_unreachable" Error Wait Infrastructure
+            "Archived events could not be fetched, or fail their checksum, or events were deleted by hand. The read fails, and readers and steps wait."
+            "Restore the object or the access that the error names. If the archive has moved, use `postroad events relocate`."
+        23005 ARCHIVE_FAILED "archive-failed" "archive_failed" Error Refuse Infrastructure
+            "A segment could not be written to the archive, or did not read back as it was written. Its events stay in the store."
+            "Mend the folder or the bucket, and archive again."
+    }
+    "projections" {
+        24001 PROJECTION_STUCK "projection-stuck" "projection_stuck" Error Wait Code
+            "A projection or a reader is not moving: its handler fails at one event, or no node runs it. It passes nothing, and tries again."
+            "`postroad projections list` shows the error. Mend the handler, or skip that event with `postroad projections skip`."
+        24002 PROJECTION_BEHIND "projection-behind" "projection_behind" Warning Wait Capacity
+            "A projection or a reader moves, but the next event that it has to apply is older than the backlog threshold."
+            "Wait if it is new or was paused. Otherwise make its handler faster, or give it whole batches."
+        24003 INLINE_FAILED "inline-failed" "inline_failed" Error Refuse Code
+            "An inline projection failed, so the append was undone."
+            "Mend its handler. To let appends through meanwhile, use `postroad projections pause`: it catches up later."
+        24004 VIEW_STALE "view-stale" "view_stale" Warning Retry Code
+            "A materialized view's refresh has failed, or is long overdue. The old contents stay."
+            "`postroad projections list` shows the error. If there is none, start a node that has the view."
+        24005 ALREADY_REBUILDING "already-rebuilding" "already_rebuilding" Info Refuse Operator
+            "A rebuild was asked for while one is under way. That one goes on."
+            "Wait for it, or end it with `postroad projections rebuild NAME --cancel`."
+        24006 SWITCH_BLOCKED "switch-blocked" "switch_blocked" Warning Wait Code
+            "A rebuild has met events that it could not apply, or could not make its tables or switch to them. The live version goes on."
+            "Read `postroad projections show NAME`. Mend the cause and rebuild anew, or use `postroad projections rebuild NAME --accept-errors`."
+        24007 NOT_CAUGHT_UP "not-caught-up" "not_caught_up" Warning Refuse Capacity
+            "A caller stopped waiting for a projection to see a write. The write stands, and the projection will apply it."
+            "See with `postroad projections list` whether it is paused, stuck or behind."
+    }
+    "change capture" {
+        25001 CAPTURE_REFUSED "capture-refused" "capture_refused" Error Refuse Configuration
+            "The source is not set up for this capture, or sent what cannot be read. The capture stops, and its position stays."
+            "Make the change that the error names, and start it again. In an app it tries again by itself."
+        25002 CAPTURE_INTERRUPTED "capture-interrupted" "capture_interrupted" Warning Retry Infrastructure
+            "A capture has lost its source, another process has its slot, or nothing runs it. It goes on from its position, and the source keeps its log meanwhile."
+            "If it lasts, look at the source and the network, or start the capture. To give it up, use `postroad capture --remove`."
+        25003 POSITION_GONE "position-gone" "position_gone" Error Refuse Operator
+            "The source no longer has the changes after a capture's position: its slot was dropped, invalidated or moved on, or a database was restored."
+            "Start it with `--if-gone earliest` for a fresh snapshot, or with `--if-gone latest` to go on without those changes."
+        25004 CHANGES_LOST "changes-lost" "changes_lost" Error Refuse Operator
+            "Data loss: a capture went on from the present after its position was gone, or left out values that are too large for a message."
+            "Bring what was built from it up to date from the source."
+        25005 WAL_HELD "wal-held" "wal_held" Warning Wait Capacity
+            "A capture's slot keeps over 1 GiB of the source's log from being removed, and can fill its disk."
+            "Start the capture, or end the source's oldest transaction. To give it up, use `postroad capture --remove`."
+    }
 }

@@ -110,6 +110,11 @@ metrics! {
         AgentsStarted "agents_started_total" [] "Agents whose lease this node took."
         TenantPolls "tenant_polls_total" [] "Looks for work in a tenant store that the node was not working in."
         IndexesRebuilt "indexes_rebuilt_total" [] "Swollen indexes that were rebuilt."
+        EventsAppended "events_appended_total" [] "Events that were appended, without duplicates."
+        EventsApplied "events_applied_total" [projection] "Events that a projection's or a reader's agent applied, rebuilds included."
+        EventsArchived "events_archived_total" [] "Events that were moved to the archive."
+        ArchiveReads "archive_reads_total" [] "Fetches of archived events."
+        ChangesCaptured "changes_captured_total" [capture] "Changes that a capture sent as messages."
     }
     /// How long something takes.
     Histogram {
@@ -131,6 +136,12 @@ metrics! {
         BlockedKeys "keys_blocked" [store queue] "Keys that wait for an operator or for a handler."
         Paused "queue_paused" [store queue] "1 while an operator has paused the queue or one of its types, and otherwise 0."
         Instances "instances" [store definition status] "Instances that have not finished."
+        ProjectionLag "projection_lag_events" [store projection] "Events that a projection or a reader has yet to pass."
+        ProjectionDelay "projection_lag_seconds" [store projection] "How long ago the next of them was appended."
+        ProjectionStuck "projection_stuck" [store projection] "1 while it, a materialized view or a capture fails or stands still, and otherwise 0."
+        RebuildLeft "projection_rebuild_events" [store projection] "Events that a rebuild has yet to pass."
+        Staleness "view_staleness_seconds" [store projection] "How long ago the last good refresh of a materialized view began."
+        HeldWal "capture_held_wal_bytes" [store capture] "How much of its source's log a capture's slot held when that was last seen."
         Leader "leader" [] "1 on the app's leader, and otherwise 0."
         Agents "agents_held" [] "Agents that this node has."
         UnassignedAgents "agents_unassigned" [] "On the leader: agents that are not paused and run on no node."

@@ -147,7 +147,7 @@ pub struct Slot {
 /// Which kinds of work may be new.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Wake {
-    pub bits: u8,
+    pub bits: u16,
     /// If just one message is new, its lane. A node that does not read that lane sleeps on.
     pub lane: Option<Lane>,
 }
@@ -167,14 +167,16 @@ impl Wake {
     pub const HELP: Self = Self::from_bits(128);
     /// A guest has messages for which its owner has no handler. A guest has no agents, so the bit is free there.
     pub const WANTED: Self = Self::AGENTS;
+    /// Events were appended, or a reader was steered.
+    pub const EVENTS: Self = Self::from_bits(256);
 
-    pub const fn from_bits(bits: u8) -> Self {
+    pub const fn from_bits(bits: u16) -> Self {
         Self { bits, lane: None }
     }
 
     /// Each of its kinds by itself.
     pub fn kinds(self) -> impl Iterator<Item = Self> {
-        (0..8).map(|bit| Self::from_bits(1 << bit)).filter(move |kind| self.has(*kind))
+        (0..u16::BITS).map(|bit| Self::from_bits(1 << bit)).filter(move |kind| self.has(*kind))
     }
 
     pub fn has(self, kinds: Self) -> bool {

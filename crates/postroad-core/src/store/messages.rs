@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, Lease, Passage};
+use super::{Changes, EventWork, Lease, Passage};
 use crate::groups::{Membership, Score};
 use crate::ledger::Line;
 use crate::{CorrelationId, Lane, Letter, MessageId, NodeId, Result, Timestamp, limits};
@@ -41,9 +41,7 @@ pub trait Messages: Send + Sync {
 
 /// A step's open transaction. Dropping it rolls it back, even in the middle of a statement.
 #[async_trait]
-pub trait Transaction: Send {
-    fn connection(&mut self) -> &mut AnyConnection;
-
+pub trait Transaction: EventWork {
     /// As [`Messages::commit`], together with all that was done on the connection.
     async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Committed>;
 
@@ -121,6 +119,8 @@ pub struct Effects {
     pub history: Vec<(Passage, Duration)>,
     /// The ends of its messages that are members of groups.
     pub scores: Vec<(Membership, Score)>,
+    /// How many events its transaction has appended.
+    pub appended: usize,
 }
 
 impl Effects {

@@ -6,6 +6,7 @@
 mod agents;
 mod census;
 mod cluster;
+mod events;
 mod examination;
 mod groups;
 mod inspection;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 pub use agents::*;
 pub use census::*;
 pub use cluster::*;
+pub use events::*;
 pub use examination::*;
 pub use groups::*;
 pub use inspection::*;
@@ -43,6 +45,6 @@ macro_rules! store {
     };
 }
 
-store! { Messages Reading Cluster Agents Inspection Instances Tenants Upkeep Census Examination Records Permits Groups Tracking }
+store! { Messages Reading Cluster Agents Inspection Instances Tenants Upkeep Census Examination Records Permits Groups Tracking Events }
 
 pub type SharedStore = Arc<dyn Store>;

@@ -17,7 +17,7 @@ pub(super) struct TenantTables {
     number: i64,
     edition: i64,
     register: BTreeMap<String, TenantRecord>,
-    nudges: BTreeMap<(StoreId, u8), i64>,
+    nudges: BTreeMap<(StoreId, u16), i64>,
     pub limits: BTreeMap<String, u64>,
 }
 

@@ -71,6 +71,12 @@ static DIALECT: Dialect = Dialect {
             // A build without it would run a member, and never tell its group.
             compatible: false,
         },
+        Migration {
+            version: 7,
+            up: include_str!("../../migrations/postgres/0007_events.up.sql"),
+            down: include_str!("../../migrations/postgres/0007_events.down.sql"),
+            compatible: true,
+        },
     ],
     // `create schema if not exists` needs the right to create one even where it exists.
     bootstrap: "do $$ begin

@@ -23,7 +23,7 @@ impl Tenants for SqlStore {
         for (number, edition, store, kind) in rows {
             (tidings.number, tidings.edition) = (number, edition);
             if let Some((store, kind)) = store.zip(kind) {
-                tidings.nudges.entry(StoreId(store as u32)).or_default().bits |= kind as u8;
+                tidings.nudges.entry(StoreId(store as u32)).or_default().bits |= kind as u16;
             }
         }
         Ok(tidings)
@@ -39,7 +39,7 @@ impl Tenants for SqlStore {
         let (number, _): (i64, i64) = session.one(NEXT_NUMBER, &[]).await?;
         let sql = "insert into postroad.nudges select * from unnest($1, $2, $3) as new (store, kind, number) where true
                    on conflict (store, kind) do update set number = excluded.number";
-        let row = |(store, kind): (u32, u8)| [i64::from(store), kind.into(), number].map(Param::from);
+        let row = |(store, kind): (u32, u16)| [i64::from(store), kind.into(), number].map(Param::from);
         session.execute(sql, &columns(rows.into_iter().map(row))).await?;
         session.finish(None).await
     }

@@ -65,6 +65,12 @@ static DIALECT: Dialect = Dialect {
             // A build without it would run a member, and never tell its group.
             compatible: false,
         },
+        Migration {
+            version: 7,
+            up: include_str!("../../migrations/sqlite/0007_events.up.sql"),
+            down: include_str!("../../migrations/sqlite/0007_events.down.sql"),
+            compatible: true,
+        },
     ],
     bootstrap: "create table if not exists postroad_migrations (
     version integer primary key, checksum text not null, compatible integer not null

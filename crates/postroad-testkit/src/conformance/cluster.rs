@@ -1,6 +1,6 @@
 //! Membership, leases and wake-ups.
 
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -86,7 +86,7 @@ pub async fn the_slot_of_a_dead_node_comes_with_doubt_and_a_crash(rig: Rig) {
 }
 
 pub async fn a_listener_hears_announcements_or_says_that_it_cannot(rig: Rig) {
-    let heard = AtomicU8::new(0);
+    let heard = AtomicU16::new(0);
     let wake = |wake: Wake| _ = heard.fetch_or(wake.bits, SeqCst);
     if matches!(rig.target, Target::Sqlite | Target::PgBouncer) {
         assert_eq!(rig.poll_interval(), Duration::from_millis(100));
