@@ -29,6 +29,13 @@ pub struct Fact {
     pub body: Vec<u8>,
 }
 
+impl Fact {
+    /// Roughly the memory that it takes.
+    pub fn size(&self) -> usize {
+        128 + self.body.len() + self.meta.as_ref().map_or(0, String::len)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StoredEvent {
     /// Its place in the store's log, from 1 and without gaps. It has none until it is placed.
@@ -41,13 +48,6 @@ pub struct StoredEvent {
     /// JSON: the projections that applied it inline, each with its generation.
     pub marks: Option<String>,
     pub fact: Fact,
-}
-
-impl StoredEvent {
-    /// Roughly the memory that it takes.
-    pub fn size(&self) -> usize {
-        128 + self.fact.body.len() + self.fact.meta.as_ref().map_or(0, String::len)
-    }
 }
 
 /// Events on their way into one stream.

@@ -46,3 +46,8 @@ pub(crate) fn claim_lost() -> Error {
 pub(crate) fn membership_lost(node: NodeId) -> Error {
     faults::MEMBERSHIP_LOST.error(format!("node {node} is no longer a member"))
 }
+
+pub(crate) fn no_materialized_views(view: &str) -> Error {
+    faults::STORE_UNSUPPORTED
+        .error(format!("this store has no materialized views: give {view:?} the code that refreshes it"))
+}

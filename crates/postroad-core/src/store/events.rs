@@ -24,7 +24,7 @@ pub trait Events: Send + Sync {
     /// Gives positions to committed events that have none, up to a bound, in an order that keeps each stream's.
     async fn place_events(&self) -> Result<Tip>;
 
-    /// The placed events after this position that are not archived, in order. A page is bounded in bytes too.
+    /// Those of the `limit` positions after this one that are placed and not archived, in order. A page is bounded in bytes too.
     async fn log(&self, after: u64, limit: usize) -> Result<Vec<StoredEvent>>;
 
     /// As [`EventWork::stream`].
@@ -69,7 +69,7 @@ pub trait EventWork: Send {
     /// Locks streams for an append that follows, and returns the last event of each that has any.
     async fn tails(&mut self, streams: &[MessageId]) -> Result<Vec<Tail>>;
 
-    /// A stream's events after this version that are not archived, in order. A page is bounded in bytes too.
+    /// Those of a stream's `limit` events after this version that are not archived, in order. A page is bounded in bytes too.
     async fn stream(&mut self, stream: &Stream, after: u64, limit: usize) -> Result<StreamPage>;
 
     /// Locks a reader, whether or not it exists, and returns its rows.
@@ -112,7 +112,7 @@ pub struct Tip {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StreamPage {
-    /// The stream had at least this version before its events were read.
+    /// The stream's, as the events were read.
     pub version: u64,
     pub events: Vec<StoredEvent>,
 }

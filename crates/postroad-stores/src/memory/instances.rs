@@ -31,7 +31,7 @@ fn bytes(record: &Record) -> usize {
 #[async_trait]
 impl Instances for Memory {
     async fn open(&self, sought: &[Sought]) -> Result<(Box<dyn Transaction>, Found)> {
-        Ok((Box::new(MemoryTransaction(self.clone(), Default::default())), self.find(sought).await?))
+        Ok((MemoryTransaction::begin(self), self.find(sought).await?))
     }
 
     async fn find(&self, sought: &[Sought]) -> Result<Found> {

@@ -6,9 +6,10 @@ use async_trait::async_trait;
 use postroad_core::groups::{Membership, Score};
 use postroad_core::ledger::Line;
 use postroad_core::store::*;
-use postroad_core::{Address, Letter, MessageId, NodeId, Result, faults};
+use postroad_core::{Address, Error, Letter, MessageId, NodeId, Result, faults};
 
 use super::Memory;
+use super::overlay::Overlay;
 use super::tables::{Hold, RECORD_BYTES, ROW_BYTES, Row, Tables, reply_bytes};
 use crate::copies;
 use crate::errors::claim_lost;
@@ -29,12 +30,24 @@ impl std::fmt::Debug for MemoryConnection {
     }
 }
 
-pub(super) struct MemoryTransaction(pub Memory, pub MemoryConnection);
+pub(super) struct MemoryTransaction {
+    pub store: Memory,
+    pub connection: MemoryConnection,
+    pub overlay: Overlay,
+}
 
-fn alone(within: Option<&mut AnyConnection>) -> Result<()> {
-    within.map_or(Ok(()), |_| {
-        Err(faults::WRONG_DATABASE.error("the store is in memory, and joins no transaction"))
-    })
+impl MemoryTransaction {
+    pub fn begin(store: &Memory) -> Box<Self> {
+        Box::new(Self { store: store.clone(), connection: MemoryConnection::default(), overlay: Overlay::default() })
+    }
+}
+
+pub(super) fn joins_nothing() -> Error {
+    faults::WRONG_DATABASE.error("the store is in memory, and joins no transaction")
+}
+
+pub(super) fn alone(within: Option<&mut AnyConnection>) -> Result<()> {
+    within.map_or(Ok(()), |_| Err(joins_nothing()))
 }
 
 #[async_trait]
@@ -51,7 +64,7 @@ impl Messages for Memory {
 
     async fn begin(&self) -> Result<Box<dyn Transaction>> {
         self.cross().await?;
-        Ok(Box::new(MemoryTransaction(self.clone(), MemoryConnection::default())))
+        Ok(MemoryTransaction::begin(self))
     }
 
     async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Committed> {
@@ -87,15 +100,15 @@ impl Messages for Memory {
 
 #[async_trait]
 impl Transaction for MemoryTransaction {
-    fn connection(&mut self) -> &mut AnyConnection {
-        &mut self.1
-    }
-
     async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Committed> {
-        let Self(store, MemoryConnection(effects)) = *self;
+        let Self { store, connection: MemoryConnection(effects), overlay } = *self;
         store
             .call(|tables| {
-                tables.commit(node, steps).inspect(|_| effects.into_iter().for_each(|effect| effect()))
+                overlay.check(tables)?;
+                let committed = tables.commit(node, steps)?;
+                overlay.write(tables);
+                effects.into_iter().for_each(|effect| effect());
+                Ok(committed)
             })
             .await
     }

@@ -5,11 +5,13 @@
 mod agents;
 mod census;
 mod cluster;
+mod events;
 mod examination;
 mod groups;
 mod inspection;
 mod instances;
 mod messages;
+mod overlay;
 mod permits;
 mod reading;
 mod records;

@@ -47,6 +47,7 @@ pub(super) struct Tables {
     pub scores: BTreeMap<Membership, Score>,
     pub twins: BTreeMap<MessageId, Twin>,
     pub instances: super::instances::InstanceTables,
+    pub events: super::events::EventTables,
     pub agents: super::agents::AgentTables,
     pub records: super::records::RecordTables,
     pub tenants: super::tenants::TenantTables,

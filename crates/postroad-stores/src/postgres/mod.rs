@@ -3,6 +3,7 @@
 mod budget;
 mod connect;
 mod errands;
+mod events;
 mod indexes;
 mod pace;
 mod pool;
@@ -95,6 +96,10 @@ set local enable_seqscan = on; select pg_advisory_xact_lock(hashtext('@schema'),
     last_seq: "(select last_value from postroad.seq)",
     derived: "get_byte(uuid_send(m.id), 6) > 127",
     renew: ", xid = pg_current_xact_id()",
+    places_appends: false,
+    head: "postroad.head()",
+    unhex: "decode(hex, 'hex')",
+    row_id: "ctid",
 };
 
 /// How often a listener checks that its connection is alive and still to the primary.
@@ -105,13 +110,15 @@ pub(crate) struct Postgres {
     server: Arc<Server>,
     pool: Arc<Pool>,
     errands: Arc<Errands>,
+    sequencer: events::Sequencer,
 }
 
 impl Postgres {
     pub async fn open(options: &StoreOptions, monitor: &Monitor) -> Result<Arc<Self>> {
         let server = Arc::new(Server::probe(options, monitor).await?);
         let pool = Pool::new(&server, &server.share);
-        Ok(Arc::new(Self { errands: Arc::new(Errands::start(&server, &pool)), pool, server }))
+        let errands = Arc::new(Errands::start(&server, &pool));
+        Ok(Arc::new(Self { errands, pool, server, sequencer: Default::default() }))
     }
 
     async fn query<T: FromRow>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>> {
@@ -187,13 +194,17 @@ impl Driver for Postgres {
         Ok(page)
     }
 
+    async fn place_events(&self) -> Result<Tip> {
+        self.sequencer.place(&self.pool).await
+    }
+
     fn line(self: Arc<Self>) -> Arc<dyn Driver> {
         if self.server.brake().is_some() {
             return self;
         }
         // A pulse makes one call at a time, so it has one connection.
         let pool = Pool::new(&self.server, &Arc::new(Budget::new(&StoreOptions::new("")).share("", false)));
-        Arc::new(Self { server: self.server.clone(), pool, errands: self.errands.clone() })
+        Arc::new(Self { server: self.server.clone(), pool, errands: self.errands.clone(), sequencer: Default::default() })
     }
 
     async fn become_node(&self, node: NodeId) -> Result<()> {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use postroad_core::store::{AnyConnection, Wake};
+use postroad_core::events::{Appending, Written};
+use postroad_core::store::{AnyConnection, ReaderLock, Shadow, Wake};
 use postroad_core::{Result, faults};
 use sqlx::postgres::PgArguments;
 use sqlx::{AssertSqlSafe, Connection, Either, Executor, PgConnection, Postgres, Row as _, Transaction};
@@ -13,7 +14,7 @@ use tokio::time::Instant;
 
 use super::connect::Server;
 use super::pool::Checkout;
-use super::wire;
+use super::{events, wire};
 use crate::copies::NewRow;
 use crate::sql::*;
 
@@ -24,6 +25,7 @@ pub(super) struct PgSession<'c> {
     holder: Holder<'c>,
     /// A handler may have ended the transaction, so nothing is written without `CHECK_STEP`.
     unchecked: bool,
+    is_for_handlers: bool,
     is_step: bool,
 }
 
@@ -39,7 +41,8 @@ impl<'c> PgSession<'c> {
         Self {
             server: server.clone(),
             holder,
-            unchecked: access == Access::Step,
+            unchecked: false,
+            is_for_handlers: access == Access::Step,
             is_step: matches!(access, Access::Step | Access::Instances),
         }
     }
@@ -63,7 +66,7 @@ impl<'c> PgSession<'c> {
         } else {
             Holder::Borrowed(connection)
         };
-        Ok(Self { server: server.clone(), holder, unchecked: false, is_step: false })
+        Ok(Self { server: server.clone(), holder, unchecked: false, is_for_handlers: false, is_step: false })
     }
 
     fn raw(&mut self) -> &mut PgConnection {
@@ -151,6 +154,7 @@ async fn begun_by_hand(connection: &mut PgConnection) -> Result<bool> {
 #[async_trait]
 impl Session for PgSession<'_> {
     fn connection(&mut self) -> &mut AnyConnection {
+        self.unchecked = self.is_for_handlers;
         self.raw()
     }
 
@@ -185,6 +189,53 @@ impl Session for PgSession<'_> {
             self.server.requests.watch(row.get()?, wake);
         }
         Ok(())
+    }
+
+    async fn append_at_once(&mut self, append: &Appending) -> Result<Option<Written>> {
+        self.check_step(true).await?;
+        let borrowed = !matches!(self.holder, Holder::Own(_));
+        let also = match (borrowed, self.unchecked) {
+            (true, _) => "pg_current_xact_id()::text",
+            (_, true) => CHECK_STEP,
+            _ => "''",
+        };
+        let (sql, params) = events::append(append, also);
+        let (sql, arguments) = (self.server.translate(&sql), wire::arguments(&params)?);
+        let Some(mut row) = self.send(sql, Some(arguments), self.server.deadline).await?.0.pop() else {
+            return Ok(None);
+        };
+        self.unchecked = false;
+        let (version, at) = row.get()?;
+        if borrowed {
+            self.server.requests.watch(row.get()?, Wake::EVENTS);
+        }
+        Ok(Some(Written { version, at, stored: (0..append.facts.len()).collect() }))
+    }
+
+    async fn wake_at_commit(&mut self, wake: Wake) -> Result<()> {
+        if !matches!(self.holder, Holder::Own(_)) {
+            let transaction = (self as &mut dyn Session).one("select pg_current_xact_id()::text", &[]).await?;
+            self.server.requests.watch(transaction, wake);
+        }
+        Ok(())
+    }
+
+    async fn lock_reader(&mut self, name: &str, lock: ReaderLock) -> Result<()> {
+        let idle = match lock {
+            ReaderLock::Inline => None,
+            ReaderLock::Batch(idle) | ReaderLock::Alone(idle) => Some(idle.as_millis().try_into().unwrap_or(i64::MAX)),
+        };
+        let alone = matches!(lock, ReaderLock::Alone(_));
+        self.run("select postroad.lock_reader($1, $2, $3)", params![name, alone, idle]).await.map(drop)
+    }
+
+    async fn shadow(&mut self, act: Shadow, id: i64, tables: &[String]) -> Result<()> {
+        self.check_step(false).await?;
+        self.script(&events::shadow(act, id, tables)).await
+    }
+
+    async fn refresh(&mut self, view: &str) -> Result<()> {
+        self.script(&events::refresh(view)).await
     }
 
     async fn finish(mut self: Box<Self>, fence: Option<&Fence>) -> Result<()> {

@@ -78,14 +78,10 @@ impl Messages for SqlStore {
     }
 }
 
-pub(super) struct StepTransaction(pub Box<dyn Session>);
+pub(super) struct StepTransaction<'c>(pub Box<dyn Session + 'c>);
 
 #[async_trait]
-impl Transaction for StepTransaction {
-    fn connection(&mut self) -> &mut AnyConnection {
-        self.0.connection()
-    }
-
+impl Transaction for StepTransaction<'static> {
     async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Committed> {
         commit(self.0, node, steps).await
     }

@@ -9,6 +9,7 @@ mod census;
 mod changes;
 mod cluster;
 mod commits;
+mod events;
 mod examination;
 mod groups;
 mod holds;
@@ -31,6 +32,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 pub use migrations::Migration;
+use postroad_core::events::{Appending, Written};
 use postroad_core::store::*;
 use postroad_core::{Error, Monitor, NodeId, Result, Timestamp, after, faults};
 pub(crate) use values::*;
@@ -88,6 +90,14 @@ pub(crate) struct Dialect {
     pub derived: &'static str,
     /// Further assignments that make an updated message news to other nodes.
     pub renew: &'static str,
+    /// With one writer, an append gives its events their positions.
+    pub places_appends: bool,
+    /// An expression for the last position that has been given.
+    pub head: &'static str,
+    /// An expression for the bytes that the column `hex` spells.
+    pub unhex: &'static str,
+    /// The column that says where a row is.
+    pub row_id: &'static str,
 }
 
 #[async_trait]
@@ -103,6 +113,7 @@ pub(crate) trait Driver: Send + Sync + std::fmt::Debug {
         atomic: bool,
     ) -> Result<Box<dyn Session + 'c>>;
     async fn read(&self, read: &Read) -> Result<Page>;
+    async fn place_events(&self) -> Result<Tip>;
 
     /// The same store through a connection of its own.
     fn line(self: Arc<Self>) -> Arc<dyn Driver>;
@@ -153,6 +164,21 @@ pub(crate) trait Session: Send {
     async fn script(&mut self, sql: &str) -> Result<()>;
     /// Inserts rows, in order, into the table `messages` or `timers`.
     async fn insert(&mut self, table: &str, rows: &[&NewRow<'_>]) -> Result<()>;
+    /// Appends events with no given ids and bodies of text in one statement, or does nothing and returns `None`.
+    async fn append_at_once(&mut self, _: &Appending) -> Result<Option<Written>> {
+        Ok(None)
+    }
+    /// In the user's transaction, whose commit we will not see: has nodes woken after it.
+    async fn wake_at_commit(&mut self, _: Wake) -> Result<()> {
+        Ok(())
+    }
+    async fn lock_reader(&mut self, _name: &str, _: ReaderLock) -> Result<()> {
+        Ok(())
+    }
+    async fn shadow(&mut self, act: Shadow, id: i64, tables: &[String]) -> Result<()>;
+    async fn refresh(&mut self, view: &str) -> Result<()> {
+        Err(crate::errors::no_materialized_views(view))
+    }
     /// Passes the fence, if there is one, and commits.
     async fn finish(self: Box<Self>, fence: Option<&Fence>) -> Result<()>;
     async fn rollback(self: Box<Self>) -> Result<()>;

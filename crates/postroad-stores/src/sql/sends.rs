@@ -3,13 +3,11 @@
 use std::collections::BTreeSet;
 
 use postroad_core::store::{Effects, History, Reply, Sent};
-use postroad_core::{Letter, MessageId, Result, Timestamp, limits};
+use postroad_core::{Letter, MessageId, Result, Timestamp};
 
-use super::{Session, groups, params, twins};
-use crate::copies::{self, Binding, NewRow};
+use super::{Session, groups, params, statements, twins};
+use crate::copies::{self, Binding};
 use crate::removals::Gone;
-
-const ROWS_A_STATEMENT: usize = 5_000;
 
 /// Whether one statement stores these, so that they need no transaction or savepoint around them.
 pub(super) fn is_one_write(letters: &[Letter]) -> bool {
@@ -30,7 +28,7 @@ pub(super) async fn send(session: &mut (dyn Session + '_), letters: &[&Letter]) 
     let until = now.plus(letters.iter().filter_map(|letter| letter.remember).max().unwrap_or_default());
     let mut unseen = BTreeSet::new();
     // In sorted order, so that two racing sends wait for each other and do not deadlock.
-    for ids in given.chunks(ROWS_A_STATEMENT) {
+    for ids in statements(&given, |_| 0) {
         let sql =
             "insert into postroad.seen as s (id, until) select value, $2 from unnest($1) as value where true
                    on conflict (id) do update set until = excluded.until where s.until <= $3 returning id";
@@ -44,11 +42,8 @@ pub(super) async fn send(session: &mut (dyn Session + '_), letters: &[&Letter]) 
     let (rows, sent) = copies::rows(&routed, now);
     let (timers, ready): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.due.is_some());
     for (table, rows) in [("messages", ready), ("timers", timers)] {
-        let mut rest = &rows[..];
-        while !rest.is_empty() {
-            let (chunk, after) = rest.split_at(chunk_length(rest));
+        for chunk in statements(&rows, |row| row.envelope.body.len() + row.meta.as_ref().map_or(0, String::len)) {
             session.insert(table, chunk).await?;
-            rest = after;
         }
     }
     twins::write(session, &twinnings).await?;
@@ -61,15 +56,6 @@ pub(super) async fn tell(session: &mut (dyn Session + '_), told: &Effects) -> Re
     send(session, &Vec::from_iter(&told.letters)).await?;
     reply(session, &Vec::from_iter(&told.replies)).await?;
     groups::score(session, &told.scores).await
-}
-
-fn chunk_length(rows: &[&NewRow<'_>]) -> usize {
-    let mut bytes = 0;
-    let fitting = rows.iter().take(ROWS_A_STATEMENT).take_while(|row| {
-        bytes += row.envelope.body.len() + row.meta.as_ref().map_or(0, String::len);
-        bytes <= limits::BATCH_BYTES
-    });
-    fitting.count().max(1)
 }
 
 async fn bindings(session: &mut (dyn Session + '_), letters: &[&Letter]) -> Result<Vec<Binding>> {

@@ -251,3 +251,18 @@ impl FromRow for Stored {
         Ok(stored)
     }
 }
+
+const ROWS_A_STATEMENT: usize = 5_000;
+
+/// Cuts rows into as many as one statement takes, by their number and their bytes.
+pub(crate) fn statements<T>(mut rest: &[T], size: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fitting = rest.iter().take(ROWS_A_STATEMENT).take_while(|row| {
+            bytes += size(row);
+            bytes <= limits::BATCH_BYTES
+        });
+        let length = fitting.count().max(1);
+        rest.split_off(..length)
+    })
+}

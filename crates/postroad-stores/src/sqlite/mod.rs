@@ -3,6 +3,7 @@
 mod connections;
 mod read;
 mod session;
+mod shadows;
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -82,6 +83,10 @@ static DIALECT: Dialect = Dialect {
     last_seq: "coalesce((select seq from sqlite_sequence where name = 'postroad_messages'), 0)",
     derived: "substr(m.id, 15, 1) = '8'",
     renew: "",
+    places_appends: true,
+    head: "max(coalesce((select max(position) from postroad.events), 0), coalesce((select max(last) from postroad.segments), 0))",
+    unhex: "unhex(hex)",
+    row_id: "rowid",
 };
 
 #[derive(Debug)]
@@ -173,6 +178,13 @@ impl Driver for Sqlite {
         read::read(self, read).await
     }
 
+    async fn place_events(&self) -> Result<Tip> {
+        let mut session = self.session(Access::Read).await?;
+        let sql = format!("select {}, coalesce(sum(version), 0) from postroad.readers where part = -1", DIALECT.head);
+        let (head, orders) = session.one(&sql, &[]).await?;
+        session.finish(None).await.map(|()| Tip { head, more: false, orders })
+    }
+
     fn line(self: Arc<Self>) -> Arc<dyn Driver> {
         self
     }
@@ -213,7 +225,7 @@ impl Driver for Sqlite {
             self.connections.lent.notified().await;
             for millis in [1, 2, 4, 8, 16, 32] {
                 tokio::time::sleep(Duration::from_millis(millis)).await;
-                wake(Wake::MESSAGES);
+                wake(Wake::MESSAGES | Wake::EVENTS);
             }
         }
     }

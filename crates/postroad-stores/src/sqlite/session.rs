@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use postroad_core::store::{AnyConnection, Lease};
+use postroad_core::store::{AnyConnection, Lease, Shadow};
 use postroad_core::{Lane, MessageId, Result, faults};
 use sqlx::sqlite::{SqliteArguments, SqliteRow};
 use sqlx::{
@@ -240,6 +240,13 @@ impl Session for SqliteSession<'_> {
             rows = rest;
         }
         Ok(())
+    }
+
+    async fn shadow(&mut self, act: Shadow, id: i64, tables: &[String]) -> Result<()> {
+        if let Holder::Own(checkout) = &self.holder {
+            checkout.check()?;
+        }
+        timed(SCRIPT_DEADLINE, "a rebuild's tables", super::shadows::shadow(self.raw(), act, id, tables)).await
     }
 
     async fn finish(mut self: Box<Self>, fence: Option<&Fence>) -> Result<()> {
