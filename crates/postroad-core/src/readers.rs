@@ -89,8 +89,6 @@ pub struct Rebuild {
 pub struct Checkpoint {
     #[serde(skip)]
     pub version: i64,
-    /// The run that may write it.
-    pub owner: i64,
     pub position: u64,
     /// When its position last changed, or it was created or resumed.
     pub moved: Timestamp,

@@ -76,6 +76,8 @@ pub(crate) struct Signals {
     pub folder: Notify,
     pub coordinator: Notify,
     pub keeper: Notify,
+    /// Counts the wakes for readers of events.
+    pub events: Latest<u64>,
     /// From the dispatcher: no late message is running, and none waits for a worker.
     pub caught_up: Notify,
 }
@@ -91,8 +93,11 @@ impl Signals {
         if wake.has(Wake::TIDINGS) {
             self.keeper.notify_one();
         }
+        if wake.has(Wake::EVENTS) {
+            self.events.change(|wakes| *wakes += 1);
+        }
         let mut pending = lock(&self.pending);
-        let is_new = wake.bits & !Wake::TIDINGS.bits & !pending.bits != 0;
+        let is_new = wake.bits & !(Wake::TIDINGS | Wake::EVENTS).bits & !pending.bits != 0;
         *pending = *pending | wake;
         drop(pending);
         if is_new {
@@ -397,6 +402,7 @@ impl Context {
         let foreign =
             |letter: &Letter| !matches!(&letter.to, Destination::Queue(queue) if self.wiring.reads(queue));
         self.wake_for(wake, self.alone.load(SeqCst) && letters().any(foreign));
+        self.appended(steps.iter().map(|step| step.appended).sum());
         steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.site.waiters.deliver(reply));
     }
 }

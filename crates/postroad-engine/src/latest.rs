@@ -23,6 +23,11 @@ impl<T: Clone + PartialEq> Latest<T> {
         }
     }
 
+    pub fn change(&self, change: impl FnOnce(&mut T)) {
+        change(&mut lock(&self.0));
+        self.1.notify_waiters();
+    }
+
     /// Waits until it is anything but this.
     pub async fn other_than(&self, value: &T) {
         loop {

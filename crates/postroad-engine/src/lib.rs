@@ -8,6 +8,7 @@ mod bus;
 mod context;
 pub mod deploys;
 pub mod doctor;
+mod events;
 mod governor;
 mod groups;
 pub mod history;
@@ -17,6 +18,7 @@ mod limits;
 mod messages;
 mod node;
 pub mod placement;
+mod projections;
 mod replies;
 mod steps;
 mod telemetry;
@@ -28,6 +30,7 @@ mod wiring;
 pub use agents::{Agent, Fenced, Lease, LeaseGuard};
 pub use app::{App, Mode};
 pub use bus::{Bus, Connection, Within};
+pub use events::{Aggregate, Append, Appended, Archive, Archived, Decision, Event, EventReader, Folded};
 pub use governor::Breaker;
 pub use groups::{Group, GroupProgress, Seal};
 pub use instances::repairs;
@@ -40,6 +43,10 @@ pub use limits::Limit;
 pub use messages::{Codec, DeadLettered, Json, Message, Outgoing};
 pub use node::Node;
 pub use placement::{Advice, Capacity, CpuLoad, Load, MemoryLoad, Scaling};
+pub use projections::{
+    AnyEvent, EventHandler, EventInput, EventMethod, Fold, Materialized, PassedEvent, Projection, ProjectionHandle,
+    ProjectionState, ProjectionStatus, Reader, RebuildStatus, Tap, View,
+};
 pub use replies::PendingReply;
 pub use steps::{
     Classify, Delivery, Failure, Handler, Input, Method, Middleware, Next, OnDeadLetter, Policy, Result, Step,

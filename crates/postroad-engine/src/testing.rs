@@ -12,7 +12,8 @@ use postroad_stores::{Scratch, StoreOptions};
 use tokio::sync::{Notify, RwLock, RwLockReadGuard};
 
 use crate::context::Context;
-use crate::{App, Bus, Codec, Delivery, Message, Node};
+use crate::events::names;
+use crate::{App, Bus, Codec, Delivery, Message, Node, projections};
 
 /// Runs an app for a test. Nothing is handled between calls, so a test decides the order of events.
 ///
@@ -131,10 +132,6 @@ impl Probe {
     }
 }
 
-fn names<M: Message>() -> impl Iterator<Item = &'static str> {
-    M::FORMERLY.iter().copied().chain([M::NAME])
-}
-
 fn decoded<M: Message>(seen: &Mutex<Vec<Seen>>) -> Vec<M> {
     let seen = lock(seen);
     let named = seen.iter().filter(|seen| names::<M>().any(|name| name == seen.name));
@@ -171,6 +168,7 @@ impl Harness {
         let id = harness.bus.0.entropy.node_id();
         harness.bus.store().join(id, &harness.bus.0.wiring.profile(true)).await?;
         crate::instances::schedules::declare(&harness.bus.0).await?;
+        projections::declare_all(&harness.bus.0).await?;
         Ok(harness)
     }
 
@@ -183,7 +181,7 @@ impl Harness {
         self.bus.store().now().await.map(Into::into)
     }
 
-    /// Handles all that is ready, and all that this makes ready. Retries and delayed messages wait for
+    /// Handles all that is ready, and all that this makes ready, and lets projections catch up. Retries and delayed messages wait for
     /// [`Harness::advance`].
     pub async fn run_until_idle(&mut self) -> Result<()> {
         self.advance(Duration::ZERO).await
@@ -290,10 +288,18 @@ impl Harness {
 
     /// Returns `None` if the node is to crash.
     async fn until_idle(&self, node: &Node) -> Result<Option<Outlook>> {
+        let idle = async {
+            loop {
+                let outlook = node.until(|outlook| !outlook.busy).await?;
+                if !Box::pin(projections::drive(&node.bus().0)).await? {
+                    return Ok(Some(outlook));
+                }
+            }
+        };
         tokio::select! {
             biased;
             () = self.probe.crashed.notified() => Ok(None),
-            outlook = node.until(|outlook| !outlook.busy) => outlook.map(Some),
+            outlook = idle => outlook,
             () = tokio::time::sleep(LONGEST_RUN) => {
                 let why = format!("the app was still busy after {LONGEST_RUN:?}: do its handlers send in a circle?");
                 Err(faults::NODE_FAILED.error(why))

@@ -9,6 +9,7 @@ use postroad_core::{Address, Lane, Notice, Priority, Result, StoreId, faults, li
 use postroad_stores::StoreOptions;
 
 use crate::agents::Agents;
+use crate::events::Events;
 use crate::instances::schedules::SCHEDULES;
 use crate::instances::{Cache, Definition, Runner};
 use crate::limits::Bound;
@@ -33,6 +34,7 @@ pub(crate) struct Wiring {
     pub definitions: BTreeMap<String, Arc<Definition>>,
     pub schedules: Vec<Schedule>,
     pub agents: Agents,
+    pub events: Events,
     /// Its ancillary stores, by their full names, and the queues that are in them.
     pub ancillaries: Vec<(String, StoreOptions)>,
     pub homes: BTreeMap<String, StoreId>,

@@ -6,6 +6,7 @@ mod copies;
 mod errors;
 mod guests;
 pub mod memory;
+mod objects;
 mod options;
 #[cfg(feature = "postgres")]
 mod postgres;
@@ -19,6 +20,7 @@ mod sqlite;
 use std::sync::Arc;
 
 pub use errors::classify;
+pub use objects::{ObjectStores, archive_location};
 pub use options::StoreOptions;
 use postroad_core::store::{SharedStore, StoreKind};
 use postroad_core::{Monitor, Result, faults};

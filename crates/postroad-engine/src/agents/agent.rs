@@ -12,7 +12,7 @@ use postroad_elections::Election;
 
 use super::Lease;
 use crate::tenants::STORE_AGENT;
-use crate::{Capacity, Result, Scaling};
+use crate::{Capacity, Result, Scaling, projections};
 
 /// Postroad's own, now or later.
 const RESERVED: [&str; 6] = ["leader", "lease", "slot", "store", "projection", "listener"];
@@ -159,6 +159,9 @@ impl Agents {
     pub(super) fn work_of(&self, uri: &str) -> Option<Work> {
         if uri.starts_with(STORE_AGENT) {
             return Some(erase_work(own_store));
+        }
+        if uri.starts_with(projections::AGENT) {
+            return Some(erase_work(projections::run));
         }
         let (scheme, name) = uri.split_once("://")?;
         let runs = |agent: &&Agent| [(scheme, None), (scheme, Some(name))].contains(&agent.parts());

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
-use postroad_core::store::{self, Effects, Transaction};
-use postroad_core::{MessageId, Result, faults};
+use postroad_core::store::{self, Transaction};
+use postroad_core::{MessageId, NodeId, Result, faults};
 
 use super::Lease;
 use crate::Outgoing;
+use crate::context::Context;
 use crate::steps::{Output, connection_of};
+use crate::tenants::relay;
 
 /// Your SQL and your sends, which commit together, and only while the lease holds. See [`Lease::begin`].
 ///
@@ -32,7 +34,7 @@ impl Fenced {
     /// The store's connection, of type `C`.
     #[doc(hidden)]
     pub fn connection<C: 'static>(&mut self) -> Result<&mut C> {
-        connection_of(Some(&mut self.transaction), self.lease.0.context.store.kind())
+        connection_of(&mut *self.transaction, self.lease.0.context.store.kind())
     }
 
     /// Sends a message with the commit, and returns its id. One that cannot be sent fails the commit.
@@ -48,33 +50,43 @@ impl Fenced {
     /// Commits all of it, or fails with `LEASE_LOST` and commits nothing.
     /// After a [transient](crate::Error::is_transient) error it may have committed.
     pub async fn commit(self) -> Result<()> {
-        let Self { lease, transaction, output } = self;
-        if let Some(error) = output.refused.or(lease.check().err()) {
-            let _ = transaction.rollback().await;
-            return Err(error);
-        }
-        let (context, app) = (&lease.0.context, lease.0.context.wiring.app_name());
-        for tenant in output.effects.letters.iter().filter_map(|letter| letter.envelope.tenant.as_deref()) {
-            if let Err(error) = context.directory.look_up(tenant).await {
-                let _ = transaction.rollback().await;
-                return Err(error);
-            }
-        }
-        let held = store::Lease::named(app, lease.uri(), lease.0.epoch);
-        let steps = [Effects { lease: Some(held), ..output.effects }];
-        match transaction.commit(lease.0.node, &steps).await {
-            Ok(sent) => {
-                context.committed(&steps, &sent);
-                Ok(())
-            }
-            Err(error) if error.is(faults::MEMBERSHIP_LOST) => Err(lease.lose("the fence refused a commit")),
-            Err(error) => Err(error),
-        }
+        commit(&self.lease.0.context, Some(&self.lease), self.transaction, self.output).await
     }
 
     pub async fn rollback(self) -> Result<()> {
         self.transaction.rollback().await
     }
+}
+
+/// Commits a transaction that has no incoming message. A lease is in the main store, and only there is it a fence.
+pub(crate) async fn commit(
+    context: &Context,
+    lease: Option<&Lease>,
+    transaction: Box<dyn Transaction>,
+    Output { mut effects, refused, .. }: Output,
+) -> Result<()> {
+    let checked = async {
+        refused.map_or(Ok(()), Err).and_then(|()| lease.map_or(Ok(()), Lease::check))?;
+        for tenant in effects.letters.iter().filter_map(|letter| letter.envelope.tenant.as_deref()) {
+            context.directory.look_up(tenant).await?;
+        }
+        Ok(())
+    };
+    if let Err(error) = checked.await {
+        let _ = transaction.rollback().await;
+        return Err(error);
+    }
+    relay::confine(context, &mut effects.letters);
+    let lease = lease.filter(|_| context.site.is_main());
+    effects.lease = lease.map(|lease| store::Lease::named(context.wiring.app_name(), lease.uri(), lease.0.epoch));
+    let (node, steps) = (lease.map_or(NodeId(0), |lease| lease.0.node), [effects]);
+    let committed = context.guard_commit(transaction.commit(node, &steps)).await;
+    let sent = committed.map_err(|error| match lease {
+        Some(lease) if error.is(faults::MEMBERSHIP_LOST) => lease.lose("the fence refused a commit"),
+        _ => error,
+    })?;
+    context.committed(&steps, &sent);
+    Ok(())
 }
 
 impl fmt::Debug for Fenced {

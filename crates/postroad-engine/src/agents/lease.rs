@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Fenced;
 use super::agency::check_not_nested;
+use crate::Bus;
 use crate::context::Context;
 
 /// Until when a holder may act, by its own monotonic clock.
@@ -132,7 +133,12 @@ impl Lease {
         Err(self.lose(&format!("a resource has seen the token {highest}")))
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    /// The bus of its holder's node.
+    pub fn bus(&self) -> Bus {
+        Bus(self.0.context.clone())
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
         if self.is_held() { Ok(()) } else { Err(self.error("it has ended")) }
     }
 

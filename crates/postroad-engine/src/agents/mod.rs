@@ -21,5 +21,6 @@ pub use agent::Agent;
 pub(crate) use agent::{Agents, erase_work};
 pub(crate) use coordinator::Coordinator;
 pub use fenced::Fenced;
+pub(crate) use fenced::commit;
 pub(crate) use lease::Confirmed;
 pub use lease::{Lease, LeaseGuard};

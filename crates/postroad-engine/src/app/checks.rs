@@ -32,6 +32,7 @@ impl App {
             definitions: BTreeMap::new(),
             schedules: self.schedules.clone(),
             agents: self.agents.clone(),
+            events: self.events.clone(),
             ancillaries,
             homes,
             breakers: self.breakers.clone(),
@@ -66,9 +67,8 @@ impl App {
         let mistakes = self.mistakes(&wiring);
         if mistakes.is_empty() {
             self.agents.election(&self.name)?;
-            wiring
-                .routes
-                .extend((!flat && !wiring.routes.is_empty()).then(|| Arc::new(relay::route(&self.name))));
+            let sends = !wiring.routes.is_empty() || !self.events.readers.is_empty();
+            wiring.routes.extend((!flat && sends).then(|| Arc::new(relay::route(&self.name))));
             return Ok(wiring);
         }
         let list: String = mistakes.iter().map(|mistake| format!("\n- {mistake}")).collect();
@@ -85,6 +85,7 @@ impl App {
     fn mistakes(&self, wiring: &Wiring) -> BTreeSet<String> {
         let mut found = BTreeSet::from_iter(self.agents.mistakes());
         found.extend(self.limit_mistakes());
+        found.extend(self.event_mistakes());
         let addresses = wiring.routes.iter().map(|route| &route.address);
         let names = [("the app", &self.name)]
             .into_iter()

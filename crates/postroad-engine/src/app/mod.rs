@@ -2,6 +2,7 @@
 
 mod checks;
 mod compatibility;
+mod events;
 mod limits;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use serde::Serialize;
 
 use crate::agents::{Agents, erase_work};
 use crate::context::Context;
+use crate::events::Events;
 use crate::instances::{Definition, schedules};
 use crate::steps::{Call, DynMiddleware, erase};
 use crate::tenants::Opener;
@@ -58,6 +60,7 @@ pub struct App {
     middleware: Vec<Arc<dyn DynMiddleware>>,
     passed_headers: Vec<String>,
     agents: Agents,
+    events: Events,
     /// Each with its queues.
     ancillaries: Vec<(String, StoreOptions, Vec<String>)>,
     breakers: BTreeMap<String, Breaker>,
@@ -109,6 +112,7 @@ impl App {
             middleware: Vec::new(),
             passed_headers: Vec::new(),
             agents: Agents::default(),
+            events: Events::default(),
             ancillaries: Vec::new(),
             breakers: BTreeMap::new(),
             depth_limits: BTreeMap::new(),

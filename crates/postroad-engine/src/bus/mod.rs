@@ -50,9 +50,14 @@ impl Bus {
         Ok(Self(Arc::new(context)))
     }
 
-    /// The bus of one of the app's [ancillary stores](crate::App::ancillary), for `within` and `cancel`.
+    /// The bus of one of the app's [ancillary stores](crate::App::ancillary), for `within`, `cancel` and events. It has
+    /// the tenant of this bus.
     pub async fn ancillary(&self, name: &str) -> Result<Self> {
-        self.in_store(&format!("{}/{name}", self.0.wiring.app_name())).await
+        let there = self.in_store(&format!("{}/{name}", self.0.wiring.app_name())).await?;
+        match &self.0.tenant {
+            Some(tenant) => Ok(Self(Arc::new(Context { tenant: Some(tenant.clone()), ..self.0.anew(&there.0.site).await? }))),
+            None => Ok(there),
+        }
     }
 
     /// The bus of the store with this full name.
@@ -185,7 +190,7 @@ impl Bus {
         Within { context: &self.0, connection: Some(connection) }
     }
 
-    fn alone(&self) -> Within<'_> {
+    pub(crate) fn alone(&self) -> Within<'_> {
         Within { context: &self.0, connection: None }
     }
 

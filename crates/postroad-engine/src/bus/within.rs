@@ -55,8 +55,8 @@ mod sealed {
 
 /// A bus inside the user's transaction. See [`Bus::within`](crate::Bus::within).
 pub struct Within<'a> {
-    pub(super) context: &'a Arc<Context>,
-    pub(super) connection: Option<&'a mut AnyConnection>,
+    pub(crate) context: &'a Arc<Context>,
+    pub(crate) connection: Option<&'a mut AnyConnection>,
 }
 
 impl Within<'_> {
@@ -87,11 +87,7 @@ impl Within<'_> {
         let cancelled = match self.connection.as_deref_mut() {
             None => {
                 let cancel = async {
-                    // The tenant's store may have moved since this bus was made.
-                    let there = match &context.tenant {
-                        Some(tenant) => context.at(&context.directory.look_up(tenant).await?.0).await?,
-                        None => context.clone(),
-                    };
+                    let there = context.current().await?;
                     there.guard(true, there.store.cancel(&ids, None)).await
                 };
                 cancel.await

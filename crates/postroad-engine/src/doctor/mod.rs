@@ -55,6 +55,7 @@ const CHECKS: &[Check] = checks! {
     "backlogs" 0 work::backlogs;
     "limits" 10 work::closed_limits;
     "groups" 10 work::stalled_groups;
+    "projections" 0 work::projections;
     "halted instances" 10 work::halted_instances;
     "stranded instances" 10 stranded::instances;
     "dead answers" 10 stranded::behind_dead_letters;

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use postroad_core::events::{Fact, Stream};
 use postroad_core::groups::{Membership, SEAL};
 use postroad_core::{
     Destination, Due, Envelope, Letter, Lookup, MessageId, Meta, Notice, Priority, Result, Unique, faults,
@@ -11,9 +12,9 @@ use postroad_core::{
 };
 
 use super::{Codec, Json, Message};
-use crate::Delivery;
 use crate::context::Context;
 use crate::instances::Content;
+use crate::{Delivery, Event};
 
 /// A message with options. Anything that takes one takes a plain message too.
 ///
@@ -218,6 +219,36 @@ impl Outgoing {
             self.meta.headers.entry(name.into()).or_insert_with(|| value.into());
         }
         self.for_tenant(cause.tenant())
+    }
+
+    /// Makes it a follow-up of an event, with those of its headers that `passes`.
+    pub(crate) fn following(mut self, event: &Event, passes: impl Fn(&str) -> bool) -> Self {
+        (self.meta.conversation, self.meta.causation) = (Some(event.conversation_id()), Some(event.id()));
+        self.meta.trace = event.meta().trace_context();
+        for (name, value) in event.headers().filter(|(name, _)| passes(name)) {
+            self.meta.headers.entry(name.into()).or_insert_with(|| value.into());
+        }
+        self.for_tenant(event.tenant())
+    }
+
+    pub(crate) fn has_tenant(&self) -> bool {
+        self.tenant.is_some()
+    }
+
+    /// Checks it as an event of this stream.
+    pub(crate) fn fact(self, context: &Context, stream: &Stream) -> Result<Fact> {
+        let Meta { group, seals, unique, keep, .. } = &self.meta;
+        let invalid = |why| Err(faults::INVALID_MESSAGE.error(format!("cannot append {:?}: {why}", self.name)));
+        let is_tied = group.is_some() || seals.is_some() || unique.is_some() || keep.is_some();
+        if is_tied || self.queue.is_some() || self.due.or(self.expires).is_some() || self.priority != Priority::Normal {
+            return invalid("of a message's options, an event takes only an id and headers");
+        }
+        if self.tenant.is_some() && self.tenant != stream.tenant {
+            return invalid("an event has the tenant of the step or the bus that appends it: use `Bus::tenant`");
+        }
+        let Envelope { id, name, meta, body, .. } = Self { key: None, ..self }.check(context, true)?.envelope;
+        let given = |given| MessageId::derive(&["event", stream.tenant.as_deref().unwrap_or(""), &stream.name, given]);
+        Ok(Fact { id: meta.given_id.as_deref().map_or(id, given), name, meta: meta.encode(), body })
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -13,6 +13,7 @@ use super::upkeep::job;
 use crate::context::Context;
 use crate::telemetry::Phase;
 use crate::tenants::{LONGEST_REST, Site};
+use crate::{ProjectionStatus, projections};
 
 /// Counting a store's messages takes at most this part of the time.
 const GAUGE_PACE: u32 = 50;
@@ -112,9 +113,14 @@ impl Sweeper {
             count(main, site).await.inspect_err(|error| main.monitor.report(&site.name, error)).ok();
         let took = counted.as_ref().map_or(Duration::ZERO, |(.., took)| *took);
         self.read.insert(site.name.clone(), (Instant::now(), took));
+        let followed = match counted.is_some() && (site.is_main() || !main.wiring.events.readers.is_empty()) {
+            true => followers(main, site).await.inspect_err(|error| main.monitor.report(&site.name, error)).ok(),
+            false => None,
+        };
         let gauged = counted.map(|(depths, headcount, _)| {
             report_backlogs(main, site, &depths);
-            let readings = readings(&depths, headcount);
+            let mut readings = readings(&depths, headcount);
+            readings.extend(followed.into_iter().flatten());
             (depths, readings)
         });
         main.monitor.set_store(&site.name, gauged);
@@ -134,6 +140,18 @@ async fn count(main: &Arc<Context>, site: &Arc<Site>) -> Result<(Vec<Depth>, Hea
     }
     let (headcount, second) = job(&context, context.store.census(depths.iter().any(is_outbox))).await?;
     Ok((depths, headcount, first + second))
+}
+
+/// Reads the gauges of a store's projections, and reports their faults.
+async fn followers(main: &Arc<Context>, site: &Arc<Site>) -> Result<Vec<Reading>> {
+    let context = main.at(site).await?;
+    let (statuses, _) = job(&context, projections::statuses(&context, None)).await?;
+    for status in &statuses {
+        for fault in status.faults(main.wiring.settings.backlog_threshold) {
+            main.monitor.report(&format!("{} {}", site.name, status.name), &fault);
+        }
+    }
+    Ok(statuses.iter().flat_map(ProjectionStatus::readings).collect())
 }
 
 fn readings(depths: &[Depth], headcount: Headcount) -> Vec<Reading> {

@@ -121,6 +121,7 @@ impl Node {
             }
             context.directory.refresh().await?;
             crate::instances::schedules::declare(&context).await?;
+            crate::projections::declare_all(&context).await?;
             context.agency.start(&context.wiring);
         }
         if joins {
@@ -159,9 +160,22 @@ impl Node {
     }
 
     /// Waits until nothing that this node can handle is ready, running on any node, or waiting for a retry or a limit.
-    /// Delayed messages, paused queues and groups, and keys held by dead letters do not count. It looks in every store, so it
-    /// is for tests and tools.
+    /// Delayed messages, paused queues and groups, and keys held by dead letters do not count. It also waits for the app's
+    /// projections and readers, unless they are paused or stuck. It looks in every store, so it is for tests and tools.
     pub async fn until_idle(&self) -> Result<()> {
+        // Steps append events, and their readers send messages.
+        let mut passed = None;
+        loop {
+            let positions = Some(Box::pin(crate::projections::until_idle(&self.bus.0)).await?);
+            if positions == passed {
+                return Ok(());
+            }
+            passed = positions;
+            self.until_handled().await?;
+        }
+    }
+
+    async fn until_handled(&self) -> Result<()> {
         let (context, idle) = (&self.bus.0, |outlook: &Outlook| !outlook.busy && !outlook.retrying);
         // Work may pass from a store that is yet to be looked at to one that has been.
         let mut clean_passes = 0;

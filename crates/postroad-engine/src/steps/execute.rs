@@ -18,7 +18,7 @@ use crate::testing::Probe;
 use crate::wiring::Route;
 
 /// How often a step runs again for a deadlock or a serialization failure before that costs an attempt.
-const CONFLICT_RERUNS: u32 = 10;
+pub(crate) const CONFLICT_RERUNS: u32 = 10;
 
 /// A handler's success.
 pub(crate) struct Executed {
@@ -117,6 +117,9 @@ async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
             asker.answer(Err(Unanswered { why, ran: true }), &mut step.output.effects);
         }
     }
+    if let Some(error) = step.broken.take() {
+        return Err(error.into());
+    }
     if let Some(error) = step.output.refused.take() {
         return Err(Failure::found(error, Class::Permanent));
     }
@@ -181,20 +184,20 @@ fn store_failure(fault: &Fault) -> Class {
 async fn roll_back(step: &mut Step, mut failure: Failure) -> Failure {
     let mut outage = step.kept_waiting && failure.fault != faults::SHUTDOWN_DEADLINE;
     if let Some(transaction) = step.transaction().take() {
-        let cause = failure.downcast_ref().map(postroad_stores::classify);
-        // An I/O error may be another database's; if it is ours, the rollback fails too.
-        let reported = failure
-            .downcast_ref::<sqlx::Error>()
-            .is_some_and(|error| error.as_database_error().is_some())
-            && cause.is_some_and(|fault| fault == faults::STORE_UNAVAILABLE || fault == faults::STORE_FULL);
-        outage |= reported || transaction.rollback().await.is_err();
-        failure.fault = cause.filter(|_| reported).unwrap_or(failure.fault);
+        let reported = failure.reported_outage();
+        outage |= reported.is_some() || transaction.rollback().await.is_err();
+        failure.fault = reported.unwrap_or(failure.fault);
     }
     if failure.fault == faults::STEP_FAILED {
-        // The errors of our own calls that mean a bug in the handler keep their names.
-        let own = failure.downcast_ref::<Error>().map(Error::fault);
-        let named = own.filter(|fault| [faults::NESTED_WRITE, faults::WRONG_DATABASE].contains(fault));
+        // The errors of our own calls that say more than that a handler failed keep their names.
+        use faults::{CONFLICT, EVENT_UNREADABLE, HISTORY_UNREACHABLE, INLINE_FAILED, VERSION_CONFLICT};
+        let (bugs, waits) = ([faults::NESTED_WRITE, faults::WRONG_DATABASE], [EVENT_UNREADABLE, HISTORY_UNREACHABLE]);
+        let kept = [&bugs[..], &waits, &[CONFLICT, VERSION_CONFLICT, INLINE_FAILED]].concat();
+        let named = failure.downcast_ref::<Error>().map(Error::fault).filter(|fault| kept.contains(fault));
         failure.fault = named.unwrap_or(if outage { faults::STORE_UNAVAILABLE } else { failure.fault });
+        if failure.class == Class::Retry && waits.contains(&failure.fault) {
+            failure.class = Class::Wait(step.context.wiring.settings.heartbeat * 5);
+        }
     }
     if outage {
         let lasting = step.kept_waiting || failure.fault == faults::STORE_FULL;

@@ -89,6 +89,13 @@ impl Failure {
             .take(32)
     }
 
+    /// The fault, if the database has said that it is away or full. An I/O error may be another database's; if it is
+    /// ours, the rollback fails too.
+    pub(crate) fn reported_outage(&self) -> Option<&'static Fault> {
+        let reported = self.downcast_ref::<sqlx::Error>().filter(|error| error.as_database_error().is_some());
+        reported.map(postroad_stores::classify).filter(|fault| [faults::STORE_UNAVAILABLE, faults::STORE_FULL].contains(fault))
+    }
+
     /// Whether the database asked for the transaction to be run again.
     pub(crate) fn is_conflict(&self) -> bool {
         match self.downcast_ref() {

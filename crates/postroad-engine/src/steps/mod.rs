@@ -12,7 +12,7 @@ mod step;
 
 pub use delivery::Delivery;
 pub(crate) use ending::{Heard, Obstacle, Subject, conclude};
-pub(crate) use execute::{Executed, execute, panic_text};
+pub(crate) use execute::{CONFLICT_RERUNS, Executed, execute, panic_text};
 pub(crate) use failure::Class;
 pub use failure::{Classify, Failure, Result};
 pub(crate) use handler::{Call, DynMiddleware, decode, erase};

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use postroad_core::groups::Halt;
-use postroad_core::store::{Receipt, StoreKind, Transaction};
+use postroad_core::store::{EventWork, Receipt, StoreKind, Transaction};
 use postroad_core::{Error, MessageId, NodeId, faults};
 
 use super::{Delivery, Output, Subject};
@@ -24,6 +24,8 @@ pub struct Step {
     pub(crate) transaction: Mutex<Option<Box<dyn Transaction>>>,
     /// It is waiting for the store to open its transaction, or that failed.
     pub(crate) kept_waiting: bool,
+    /// Why its transaction has only part of a write, and so must not commit.
+    pub(super) broken: Option<Error>,
     pub(crate) output: Output,
 }
 
@@ -34,11 +36,11 @@ impl Step {
         batch: bool,
         held: (NodeId, Arc<[Receipt]>),
     ) -> Self {
-        let (transaction, output) = Default::default();
-        Self { context: context.clone(), deliveries, batch, held, transaction, kept_waiting: false, output }
+        let (transaction, broken, output) = Default::default();
+        Self { context: context.clone(), deliveries, batch, held, transaction, kept_waiting: false, broken, output }
     }
 
-    pub(super) fn transaction(&mut self) -> &mut Option<Box<dyn Transaction>> {
+    pub(crate) fn transaction(&mut self) -> &mut Option<Box<dyn Transaction>> {
         self.transaction.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -89,14 +91,39 @@ impl Step {
     /// The store's connection, of type `C`.
     #[doc(hidden)]
     pub async fn connection<C: 'static>(&mut self) -> Result<&mut C, Error> {
-        if self.transaction().is_none() {
-            self.kept_waiting = true;
-            let begun = self.context.guard_as("begin", false, self.context.store.begin()).await;
-            self.kept_waiting = begun.as_ref().is_err_and(Error::is_transient);
-            *self.transaction() = Some(begun?);
-        }
         let kind = self.context.store.kind();
-        connection_of(self.transaction().as_mut(), kind)
+        connection_of(self.begin().await?.0, kind)
+    }
+
+    async fn begin(&mut self) -> Result<(&mut dyn EventWork, &mut Output), Error> {
+        let slot = self.transaction.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let transaction = match slot.take() {
+            Some(open) => open,
+            None => {
+                self.kept_waiting = true;
+                let begun = self.context.guard_as("begin", false, self.context.store.begin()).await;
+                self.kept_waiting = begun.as_ref().is_err_and(Error::is_transient);
+                begun?
+            }
+        };
+        Ok((&mut **slot.insert(transaction), &mut self.output))
+    }
+
+    /// Begins a write that takes several statements. Unless it is [ended](Step::wrote), the step fails.
+    pub(crate) async fn write(&mut self) -> Result<(&mut dyn EventWork, &mut Output), Error> {
+        self.begin().await?;
+        if let Some(error) = &self.broken {
+            return Err(error.fault().error(error.message()));
+        }
+        self.broken = Some(faults::TRANSACTION_ABORTED.error("the handler dropped an append that had begun"));
+        self.begin().await
+    }
+
+    pub(crate) fn wrote<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
+        let failed = result.as_ref().err().filter(|error| !error.is(faults::VERSION_CONFLICT));
+        self.kept_waiting |= failed.is_some_and(Error::is_outage);
+        self.broken = failed.map(|error| error.fault().error(error.message()));
+        result
     }
 
     /// Sends a message to its queue when the step commits, and returns its id. One that cannot be sent fails the step.
@@ -131,11 +158,15 @@ impl Step {
         async move { _ = context.stopping.run_until_cancelled(context.until_cancelled(&subjects)).await }
     }
 
-    fn post(&mut self, message: Outgoing, publish: bool) -> MessageId {
-        let mut message = match self.delivery() {
+    pub(crate) fn follow_up(&self, message: Outgoing) -> Outgoing {
+        match self.delivery() {
             cause if !self.batch && message.meta.causation.is_none() => message.caused_by(cause),
             first => message.for_tenant(first.tenant()),
-        };
+        }
+    }
+
+    pub(crate) fn post(&mut self, message: Outgoing, publish: bool) -> MessageId {
+        let mut message = self.follow_up(message);
         if let Some(name) =
             message.meta.group.as_ref().or(message.meta.seals.as_ref()).map(|group| &group.name)
             && let Some(member) = self.deliveries.iter().find(|delivery| delivery.group() == Some(name))
@@ -147,11 +178,8 @@ impl Step {
     }
 }
 
-pub(crate) fn connection_of<C: 'static>(
-    transaction: Option<&mut Box<dyn Transaction>>,
-    kind: StoreKind,
-) -> Result<&mut C, Error> {
-    transaction.and_then(|open| open.connection().downcast_mut()).ok_or_else(|| {
+pub(crate) fn connection_of<C: 'static>(transaction: &mut dyn EventWork, kind: StoreKind) -> Result<&mut C, Error> {
+    transaction.connection().downcast_mut().ok_or_else(|| {
         let wanted = type_name::<C>().rsplit("::").next().unwrap_or_default();
         faults::WRONG_DATABASE.error(format!("the code asked for a {wanted}, and the store is {kind:?}"))
     })

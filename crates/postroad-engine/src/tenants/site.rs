@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::context::Signals;
+use crate::events::KnownTip;
 use crate::governor::DepthLimits;
 use crate::replies::Waiters;
 
@@ -38,6 +39,7 @@ pub(crate) struct Site {
     pub signals: Arc<Signals>,
     pub waiters: Waiters,
     pub limits: DepthLimits,
+    pub tip: KnownTip,
     /// It has left the register, or moved.
     pub retired: CancellationToken,
     /// Changes whenever this node may have begun to serve it.
@@ -69,6 +71,7 @@ impl Site {
             signals: Arc::default(),
             waiters: Waiters::default(),
             limits: DepthLimits::default(),
+            tip: KnownTip::default(),
             retired: CancellationToken::new(),
             takeovers: watch::Sender::new(()),
             owners: AtomicUsize::new(0),

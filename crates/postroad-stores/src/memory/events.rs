@@ -35,7 +35,12 @@ pub(super) fn document_bytes(body: &str) -> usize {
 /// As many as fit in a page.
 pub(super) fn page<T>(all: impl Iterator<Item = T>, size: impl Fn(&T) -> usize) -> Vec<T> {
     let mut bytes = 0;
-    all.take_while(|item| std::mem::replace(&mut bytes, bytes.saturating_add(size(item))) < limits::BATCH_BYTES).collect()
+    let fits = |item: &T| {
+        let before = bytes;
+        bytes += size(item);
+        before < limits::BATCH_BYTES
+    };
+    all.take_while(fits).collect()
 }
 
 impl EventTables {

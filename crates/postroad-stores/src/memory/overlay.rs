@@ -133,7 +133,10 @@ impl EventWork for MemoryTransaction {
         for row in rows.iter().filter(|_| matches!(lock, ReaderLock::Alone(_))) {
             seen.entry((name.into(), row.part)).or_insert(row.version);
         }
-        Ok(rows)
+        let mut rows = BTreeMap::from_iter(rows.into_iter().map(|row| (row.part, Some(row))));
+        let own = self.overlay.readers.range((name.into(), RECORD)..=(name.into(), i64::MAX));
+        rows.extend(own.map(|((_, part), row)| (*part, row.clone())));
+        Ok(rows.into_values().flatten().collect())
     }
 
     async fn put_reader(&mut self, rows: &[ReaderRow]) -> Result<bool> {

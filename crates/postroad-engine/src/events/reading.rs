@@ -1,0 +1,227 @@
+//! Reading one stream or the whole log, from the store and from the archive.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
+use std::vec::IntoIter;
+
+use postroad_core::events::{StoredEvent, Stream};
+use postroad_core::store::{EventWork, Folder, Key, StreamPage, Tip};
+use postroad_core::{Error, Result, Timestamp, faults, limits};
+use tokio::time::Instant;
+
+use super::{Event, segment};
+use crate::context::Context;
+use crate::{Bus, Step};
+
+const PAGE: usize = 1_000;
+
+/// The last answer of the sequencer, with the count of wakes and the time before it was asked.
+pub(crate) type KnownTip = tokio::sync::Mutex<Option<(u64, Instant, Tip)>>;
+
+impl Context {
+    /// Places events, unless another reader in this process has done so since it was last woken.
+    pub async fn tip(&self) -> Result<Tip> {
+        let mut known = self.site.tip.lock().await;
+        let (wakes, now) = (self.signals.events.get(), Instant::now());
+        match *known {
+            Some((seen, at, tip)) if seen == wakes && now - at < self.poll_interval() && !tip.more => Ok(tip),
+            _ => Ok(known.insert((wakes, now, self.place().await?)).2),
+        }
+    }
+
+    pub async fn place(&self) -> Result<Tip> {
+        self.guard_as("place", false, self.store.place_events()).await
+    }
+
+    /// A position at or after that of every event that has committed.
+    pub async fn head(&self) -> Result<u64> {
+        loop {
+            let tip = self.place().await?;
+            if !tip.more {
+                return Ok(tip.head);
+            }
+        }
+    }
+}
+
+/// Those that follow `after` with no gap.
+fn unbroken(mut events: Vec<StoredEvent>, after: u64, place: fn(&StoredEvent) -> u64) -> Vec<StoredEvent> {
+    events.retain(|event| place(event) > after);
+    events.sort_by_key(place);
+    events.truncate(events.iter().zip(after + 1..).take_while(|(event, next)| place(event) == *next).count());
+    events
+}
+
+fn gone(what: String) -> Error {
+    faults::HISTORY_UNREACHABLE.error(format!("{what} is neither in the store nor in its archive: restore it"))
+}
+
+/// The events that follow a position that is before the head. There is at least one, and if they come from the
+/// archive, there may be more than `limit`.
+pub(crate) async fn log_page(context: &Context, after: u64, limit: usize) -> Result<Vec<StoredEvent>> {
+    let (store, place) = (&context.store, |event: &StoredEvent| event.position.unwrap_or(0));
+    let mut events = unbroken(context.guard(false, store.log(after, limit)).await?, after, place);
+    if events.is_empty()
+        && let Some(segment) = context.guard(false, store.segment(Some(after + 1))).await?
+    {
+        events = unbroken(segment::fetch(context, &segment.whole).await?, after, place);
+    }
+    if events.is_empty() { Err(gone(format!("the event at position {}", after + 1))) } else { Ok(events) }
+}
+
+/// Reads events in order, a page at a time. See [`Bus::stream`], [`Bus::events`] and [`Step::stream`].
+#[must_use]
+pub struct EventReader<'a> {
+    pub(super) context: Arc<Context>,
+    step: Option<&'a mut Step>,
+    pub(super) stream: Option<Stream>,
+    pub(super) after: u64,
+    pub(super) as_of: Option<Timestamp>,
+    page: IntoIter<StoredEvent>,
+    /// The last version or position that there was.
+    pub(super) end: Option<u64>,
+}
+
+impl Bus {
+    /// Reads one stream. One that does not exist has no events.
+    pub fn stream(&self, name: impl Into<String>) -> EventReader<'static> {
+        EventReader::new(&self.0, Some(Stream { tenant: self.0.tenant.clone(), name: name.into() }))
+    }
+
+    /// Reads all the events of the bus's store in their one order; on a tenant's bus, only that tenant's.
+    pub fn events(&self) -> EventReader<'static> {
+        EventReader::new(&self.0, None)
+    }
+}
+
+impl Step {
+    /// Reads a stream of the step's tenant, with what the step has appended to it.
+    pub fn stream(&mut self, name: impl Into<String>) -> EventReader<'_> {
+        let stream = Stream { tenant: self.delivery().tenant().map(Into::into), name: name.into() };
+        let reader = EventReader::new(&self.context, Some(stream));
+        EventReader { step: Some(self), ..reader }
+    }
+}
+
+impl EventReader<'_> {
+    fn new(context: &Arc<Context>, stream: Option<Stream>) -> Self {
+        let page = IntoIter::default();
+        Self { context: context.clone(), step: None, stream, after: 0, as_of: None, page, end: None }
+    }
+
+    /// Begins after this version of the stream, or this position among all events.
+    pub fn after(self, place: u64) -> Self {
+        Self { after: place, page: IntoIter::default(), ..self }
+    }
+
+    /// Leaves out the events that were appended after this time.
+    pub fn as_of(self, time: SystemTime) -> Self {
+        Self { as_of: Some(time.into()), ..self }
+    }
+
+    /// Returns `None` once it has given every event that had committed when it began. A later call looks again.
+    /// After an error it can be called again, and misses nothing.
+    pub async fn next(&mut self) -> Result<Option<Event>> {
+        loop {
+            let Some(stored) = self.page.next() else {
+                if self.end.is_none_or(|end| self.after < end) {
+                    let page = Box::pin(self.read()).await;
+                    self.page = page.inspect_err(|error| self.note(error))?.into_iter();
+                }
+                if self.page.len() == 0 {
+                    self.end = None;
+                    return Ok(None);
+                }
+                continue;
+            };
+            let is_late = self.as_of.is_some_and(|as_of| stored.at > as_of);
+            if self.stream.is_some() && is_late {
+                (self.page, self.end) = (IntoIter::default(), None);
+                return Ok(None);
+            }
+            self.after = if self.stream.is_some() { stored.version } else { stored.position.unwrap_or(0) };
+            if !is_late && (self.context.tenant.is_none() || self.context.tenant == stored.stream.tenant) {
+                return Ok(Some(Event::new(&self.context, stored)));
+            }
+        }
+    }
+
+    /// All the rest, in memory.
+    pub async fn collect(mut self) -> Result<Vec<Event>> {
+        let mut events = Vec::new();
+        while let Some(event) = self.next().await? {
+            events.push(event);
+        }
+        Ok(events)
+    }
+
+    fn note(&mut self, error: &Error) {
+        self.context.monitor.count_error(error);
+        self.step.iter_mut().for_each(|step| step.kept_waiting |= error.is_outage());
+    }
+
+    fn transaction(&mut self) -> Option<&mut (dyn EventWork + 'static)> {
+        Some(&mut **self.step.as_mut()?.transaction().as_mut()?)
+    }
+
+    /// Reads the next page, and notes the end.
+    pub(super) async fn read(&mut self) -> Result<Vec<StoredEvent>> {
+        let (context, after) = (self.context.current().await?, self.after);
+        let Some(stream) = self.stream.clone() else {
+            let end = match self.end {
+                Some(end) => end,
+                None => *self.end.insert(context.head().await?),
+            };
+            return if after < end { log_page(&context, after, PAGE).await } else { Ok(Vec::new()) };
+        };
+        limits::check_text("the stream's name", &stream.name)?;
+        let StreamPage { version, events } = match self.transaction() {
+            Some(transaction) => transaction.stream(&stream, after, PAGE).await?,
+            None => context.guard(false, context.store.stream(&stream, after, PAGE)).await?,
+        };
+        self.end.get_or_insert(version);
+        if version <= after {
+            return Ok(Vec::new());
+        }
+        let mut events = unbroken(events, after, |event| event.version);
+        if events.is_empty()
+            && let Some(piece) = context.guard(false, context.store.extent(&stream, after)).await?
+        {
+            events = unbroken(segment::fetch(&context, &piece).await?, after, |event| event.version);
+        }
+        match events.is_empty() {
+            true => Err(gone(format!("version {} of the stream {:?}", after + 1, stream.name))),
+            false => Ok(events),
+        }
+    }
+
+    /// Goes on from a version, and returns whether the stream has come that far.
+    pub(super) async fn leap(&mut self, version: u64) -> Result<bool> {
+        self.after = version;
+        self.page = self.read().await.inspect_err(|error| self.note(error))?.into_iter();
+        let is_there = self.end.is_some_and(|end| end >= version);
+        if !is_there {
+            (self.after, self.end) = (0, None);
+        }
+        Ok(is_there)
+    }
+
+    pub(super) async fn document(&mut self, folder: &Folder, key: &Key) -> Result<Option<String>> {
+        let context = self.context.current().await?;
+        let found = match self.transaction() {
+            Some(transaction) => {
+                let found = transaction.documents(folder, std::slice::from_ref(key), false).await;
+                found.map(|mut found| found.pop().map(|(_, body)| body))
+            }
+            None => context.guard(false, context.store.document(folder, key)).await,
+        };
+        found.inspect_err(|error| self.note(error))
+    }
+}
+
+impl fmt::Debug for EventReader<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EventReader").field("stream", &self.stream).field("after", &self.after).finish()
+    }
+}

@@ -1,0 +1,144 @@
+//! Snapshots of aggregates. Each is checked as it is saved and as it is read, and one in doubt is not used.
+
+use postroad_core::events::Stream;
+use postroad_core::store::{Folder, Key};
+use postroad_core::{BoxError, Result, faults, hash, limits};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{Aggregate, EventReader, Folded};
+use crate::context::Context;
+use crate::{Json, Step};
+
+pub(super) struct Snapshots<S> {
+    every: u64,
+    revision: u32,
+    write: fn(&S) -> Result<Box<RawValue>, BoxError>,
+    read: fn(&str) -> Result<S, BoxError>,
+}
+
+impl<S> Clone for Snapshots<S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S> Copy for Snapshots<S> {}
+
+/// It is a stored format.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u64,
+    /// The hash of the revision, and of the names of the events and the upcasters.
+    code: i64,
+    state: Box<RawValue>,
+}
+
+/// The same JSON, but for the order of arrays, which a set does not keep.
+fn unordered(json: &str) -> Result<Value, BoxError> {
+    fn sort(value: &mut Value) {
+        match value {
+            Value::Array(items) => {
+                items.iter_mut().for_each(sort);
+                items.sort_by_cached_key(Value::to_string);
+            }
+            Value::Object(fields) => {
+                fields.values_mut().for_each(sort);
+                fields.sort_keys();
+            }
+            _ => {}
+        }
+    }
+    let mut value = serde_json::from_str(json)?;
+    sort(&mut value);
+    Ok(value)
+}
+
+impl<S: Serialize + DeserializeOwned + PartialEq> Snapshots<S> {
+    pub fn new(every: u64, revision: u32) -> Self {
+        let write = |state: &S| {
+            let json = Json::raw(state)?;
+            limits::check_size("it", json.get().len(), limits::STATE_BYTES)?;
+            let is_whole = serde_json::from_str::<S>(json.get())? == *state;
+            if is_whole { Ok(json) } else { Err("it does not read back from JSON as it was".into()) }
+        };
+        let read = |json: &str| {
+            let state = serde_json::from_str(json)?;
+            let again = serde_json::to_string(&state)?;
+            let is_same = again == json || unordered(&again)? == unordered(json)?;
+            if is_same { Ok(state) } else { Err("the state's fields have changed".into()) }
+        };
+        Self { every: every.max(1), revision, write, read }
+    }
+}
+
+fn key(stream: &Stream) -> Key {
+    (stream.tenant.clone().unwrap_or_default(), stream.name.clone())
+}
+
+impl<S> Aggregate<S> {
+    fn code(&self, context: &Context, revision: u32) -> i64 {
+        let revision = revision.to_string();
+        let names = self.evolvers.keys().copied().chain([""]).chain(context.wiring.events.upcasters.pairs().flatten());
+        hash(&Vec::from_iter(names.map(|name| -> &str { name }).chain([&*revision])))
+    }
+
+    fn unusable(&self, context: &Context, stream: &Stream, what: &str, why: BoxError) {
+        let message = format!("the snapshot of {:?} for the stream {:?} is not {what}: {why}", self.name, stream.name);
+        context.monitor.report(&self.name, &faults::SNAPSHOT_UNUSABLE.error(message));
+    }
+}
+
+impl EventReader<'_> {
+    /// Moves on to the stream's snapshot, if it has one that will do.
+    pub(super) async fn restore<S>(&mut self, aggregate: &Aggregate<S>) -> Result<Option<Folded<S>>> {
+        let (Some(snapshots), Some(stream), 0, None) = (aggregate.snapshots, self.stream.clone(), self.after, self.as_of)
+        else {
+            return Ok(None);
+        };
+        limits::check_text("the stream's name", &stream.name)?;
+        let Some(json) = self.document(&Folder::snapshots(&aggregate.name), &key(&stream)).await? else {
+            return Ok(None);
+        };
+        let code = aggregate.code(&self.context, snapshots.revision);
+        let read = || match serde_json::from_str::<Stored>(&json)? {
+            stored if stored.code != code => Err("other code made it".into()),
+            Stored { version, state, .. } => Ok(Folded { state: (snapshots.read)(state.get())?, version }),
+        };
+        let why: BoxError = match read() {
+            Ok(folded) => match self.leap(folded.version).await? {
+                true => return Ok(Some(folded)),
+                false => "it is ahead of the stream".into(),
+            },
+            Err(why) => why,
+        };
+        aggregate.unusable(&self.context, &stream, "used", why);
+        Ok(None)
+    }
+}
+
+impl Step {
+    /// Saves the state if that is due, given that the last snapshot is of the version `saved`.
+    pub(super) async fn snapshot<S>(
+        &mut self,
+        aggregate: &Aggregate<S>,
+        stream: &Stream,
+        Folded { state, version }: Folded<S>,
+        saved: u64,
+    ) -> Result<()> {
+        let Some(snapshots) = aggregate.snapshots.filter(|snapshots| version - saved >= snapshots.every) else {
+            return Ok(());
+        };
+        let code = aggregate.code(&self.context, snapshots.revision);
+        let stored = (snapshots.write)(&state).map(|state| Stored { version, code, state });
+        let json = stored.and_then(|stored| Ok(serde_json::to_string(&stored)?));
+        let Ok(json) = json.map_err(|why| aggregate.unusable(&self.context, stream, "saved", why)) else {
+            return Ok(());
+        };
+        let (folder, documents) = (Folder::snapshots(&aggregate.name), [(key(stream), Some(json))]);
+        let saved = self.write().await?.0.put_documents(&folder, &documents).await;
+        self.wrote(saved)
+    }
+}
