@@ -45,7 +45,7 @@ pub use node::Node;
 pub use placement::{Advice, Capacity, CpuLoad, Load, MemoryLoad, Scaling};
 pub use projections::{
     AnyEvent, EventHandler, EventInput, EventMethod, Fold, Materialized, PassedEvent, Projection, ProjectionHandle,
-    ProjectionState, ProjectionStatus, Reader, RebuildStatus, Tap, View,
+    ProjectionState, ProjectionStatus, Reader, RebuildStatus, Refresher, Tap, View,
 };
 pub use replies::PendingReply;
 pub use steps::{

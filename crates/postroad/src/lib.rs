@@ -8,6 +8,8 @@
 //! - [`Bus`] sends from anywhere else, by itself or inside your own transaction.
 //! - [`Saga`] and [`Workflow`] are processes that last from seconds to months, and a [`Schedule`] recurs.
 //! - A [`Limit`] bounds steps across all nodes, a [`Group`] counts them, and a [`MessageHandle`] steers one.
+//! - An [`Append`] adds events to a stream, an [`Aggregate`] decides from them, and a [`Projection`], a [`View`] or
+//!   a [`Reader`] follows them.
 //! - An [`Agent`] runs on one node at a time, under a fenced [`Lease`].
 //! - A [`Tenant`] shares the main store's tables, or has a schema or a database of its own.
 //! - [`Metrics`] and [`Health`] come from the bus, or before there is one, from [`Telemetry`].
@@ -17,6 +19,9 @@
 //! |---|---|
 //! | `sqlite` (default) | `sqlite://` stores |
 //! | `postgres` | `postgres://` stores, with TLS |
+//! | `archive` (default) | archives of events in a folder |
+//! | `archive-s3` | archives of events in S3 |
+//! | `capture` | changes to PostgreSQL tables, as messages |
 //! | `commands` | the command line, to embed in your own binary |
 //! | `dashboard` | the dashboard and the admin API, to mount in your own axum app |
 //! | `opentelemetry` | traces across messages, and metrics through the global meter provider |
@@ -41,6 +46,11 @@ pub use postroad_engine::{Breaker, Health, HealthCheck, HealthStatus, Telemetry,
 pub use postroad_engine::{
     Cancellation, DeadLettered, Group, GroupProgress, Limit, MessageHandle, MessageState, MessageStatus, Seal,
 };
+pub use postroad_engine::{Aggregate, Append, Appended, Archive, Archived, Decision, Event, EventReader, Folded};
+pub use postroad_engine::{
+    AnyEvent, EventHandler, EventInput, EventMethod, Fold, Materialized, PassedEvent, Projection, ProjectionHandle,
+    ProjectionState, ProjectionStatus, Reader, RebuildStatus, Refresher, View,
+};
 pub use postroad_macros::Message;
 pub use postroad_stores::StoreOptions;
 /// The version of sqlx whose connections Postroad takes and gives.
@@ -49,6 +59,12 @@ pub use sqlx;
 /// Testing an app with its real handlers, on any store.
 pub mod testing {
     pub use postroad_engine::testing::{DeadLetter, Harness};
+}
+
+/// Changes to PostgreSQL tables, as messages.
+#[cfg(feature = "capture")]
+pub mod capture {
+    pub use postroad_capture::{Capture, Change, IfGone, Operation, Order};
 }
 
 /// The command line, to embed in your own binary.

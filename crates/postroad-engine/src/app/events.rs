@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use postroad_core::store::Objects;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::App;
 use crate::projections::Definition;
@@ -45,7 +46,7 @@ impl App {
     }
 
     /// Keeps a view, under the name `app/name`.
-    pub fn view<V>(self, view: View<V>) -> Self {
+    pub fn view<V: Default + Serialize + DeserializeOwned + Send + 'static>(self, view: View<V>) -> Self {
         self.following(view.definition())
     }
 

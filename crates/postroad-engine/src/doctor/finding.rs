@@ -87,7 +87,7 @@ pub(super) fn at_least(count: u64, thing: &str) -> String {
 }
 
 /// In its two largest units.
-pub(super) fn span(duration: Duration) -> String {
+pub(crate) fn span(duration: Duration) -> String {
     match duration.as_secs() {
         s @ ..60 => format!("{s}s"),
         s @ ..3600 => format!("{}m{}s", s / 60, s % 60),

@@ -19,6 +19,7 @@ use postroad_core::Result;
 
 pub(crate) use self::exam::Exam;
 pub use self::finding::Finding;
+pub(crate) use self::finding::span;
 pub use self::mending::{fix, raise_tokens, token_above};
 pub(crate) use self::stranded::awaited;
 pub use self::why::{Explanation, Reason, why};

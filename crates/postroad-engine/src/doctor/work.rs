@@ -14,6 +14,7 @@ use super::mending::Repair;
 use super::{Exam, Finding};
 use crate::context::Context;
 use crate::deploys;
+use crate::projections::statuses;
 use crate::tenants::LONGEST_REST;
 
 /// How long a group may stand still before its members are looked for, and how many such groups are looked at.
@@ -107,6 +108,24 @@ pub(super) async fn backlogs(exam: &Exam) -> Result<Vec<Finding>> {
         Finding::new(faults::BACKLOG_GROWING, format!("queue {queue}"), problem).remedy(remedy)
     });
     Ok(findings.collect())
+}
+
+pub(super) async fn projections(exam: &Exam) -> Result<Vec<Finding>> {
+    let (threshold, mut findings) = (exam.context.wiring.settings.backlog_threshold, Vec::new());
+    for status in if exam.is_disabled() { Vec::new() } else { statuses(&exam.context, None).await? } {
+        let name = &status.name;
+        findings.extend(status.faults(threshold).iter().map(|error| {
+            let finding = Finding::of(format!("{} {name}", status.kind), error);
+            match status.failing_at.filter(|_| error.is(faults::PROJECTION_STUCK)) {
+                Some(position) => finding.remedy(format!(
+                    "Mend the cause, and it goes on by itself. To pass that event, run {}.",
+                    exam.command(format!("projections skip {name} {position} --why REASON"))
+                )),
+                None => finding,
+            }
+        }));
+    }
+    Ok(findings)
 }
 
 pub(super) async fn halted_instances(exam: &Exam) -> Result<Vec<Finding>> {

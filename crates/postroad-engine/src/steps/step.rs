@@ -74,11 +74,7 @@ impl Step {
 
     /// Whether the store is a database of the sqlx type `DB`.
     pub fn uses<DB: sqlx::Database>(&self) -> bool {
-        match self.context.store.kind() {
-            StoreKind::Postgres => DB::NAME == "PostgreSQL",
-            StoreKind::Sqlite => DB::NAME == "SQLite",
-            StoreKind::Memory => false,
-        }
+        self.context.uses::<DB>()
     }
 
     /// The step's transaction, for your own SQL. It begins when it is first asked for, and Postroad commits it.
@@ -175,6 +171,16 @@ impl Step {
             message.meta.late = member.meta.late;
         }
         self.output.post(&self.context, message, publish)
+    }
+}
+
+impl Context {
+    pub fn uses<DB: sqlx::Database>(&self) -> bool {
+        match self.store.kind() {
+            StoreKind::Postgres => DB::NAME == "PostgreSQL",
+            StoreKind::Sqlite => DB::NAME == "SQLite",
+            StoreKind::Memory => false,
+        }
     }
 }
 
