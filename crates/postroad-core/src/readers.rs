@@ -126,7 +126,7 @@ pub struct Trouble {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SourcePosition {
-    /// The server's system identifier.
+    /// The server's system identifier, and the database.
     pub system: String,
     pub slot: String,
     pub tables: Vec<String>,
@@ -134,6 +134,8 @@ pub struct SourcePosition {
     pub lsn: u64,
     /// A transaction that has been sent in part: where it commits, and how many of its changes that is.
     pub partial: Option<(u64, u64)>,
+    /// It must send a snapshot before it has an `lsn`.
+    pub owes_snapshot: bool,
     /// How many bytes of log the slot held when that was last seen.
     pub held: u64,
 }
@@ -176,7 +178,8 @@ impl ReaderState {
 
     /// The row that stores the record, or the checkpoint of the shard `part`.
     pub fn row(&self, part: i64) -> ReaderRow {
-        let (version, state) = match usize::try_from(part).ok().and_then(|shard| self.checkpoints.get(shard)) {
+        let (version, state) = match usize::try_from(part).ok().and_then(|shard| self.checkpoints.get(shard))
+        {
             Some(checkpoint) => (checkpoint.version, serde_json::to_string(checkpoint)),
             None => (self.record.version, serde_json::to_string(&self.record)),
         };

@@ -44,8 +44,8 @@ pub use messages::{Codec, DeadLettered, Json, Message, Outgoing};
 pub use node::Node;
 pub use placement::{Advice, Capacity, CpuLoad, Load, MemoryLoad, Scaling};
 pub use projections::{
-    AnyEvent, EventHandler, EventInput, EventMethod, Fold, Materialized, PassedEvent, Projection, ProjectionHandle,
-    ProjectionState, ProjectionStatus, Reader, RebuildStatus, Refresher, Tap, View,
+    AnyEvent, EventHandler, EventInput, EventMethod, Fold, Materialized, PassedEvent, Projection,
+    ProjectionHandle, ProjectionState, ProjectionStatus, Reader, RebuildStatus, Refresher, Tap, View,
 };
 pub use replies::PendingReply;
 pub use steps::{

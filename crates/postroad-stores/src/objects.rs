@@ -72,10 +72,18 @@ mod opened {
                 // Its callers retry, and say meanwhile what they are waiting for.
                 let retry_timeout = std::time::Duration::from_secs(10);
                 let retry = object_store::RetryConfig { max_retries: 2, retry_timeout, ..Default::default() };
-                Arc::new(object_store::aws::AmazonS3Builder::from_env().with_url(location).with_retry(retry).build()?)
+                Arc::new(
+                    object_store::aws::AmazonS3Builder::from_env()
+                        .with_url(location)
+                        .with_retry(retry)
+                        .build()?,
+                )
             }
             scheme => {
-                return Err(format!("this build cannot open {scheme}://: turn on postroad's feature `archive-{scheme}`").into());
+                return Err(format!(
+                    "this build cannot open {scheme}://: turn on postroad's feature `archive-{scheme}`"
+                )
+                .into());
             }
         };
         Ok((store, Path::from_url_path(url.path())?))

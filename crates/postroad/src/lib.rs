@@ -37,6 +37,13 @@ pub use postroad_engine::{
     Advice, Agent, Capacity, CpuLoad, Fenced, Lease, LeaseGuard, Load, MemoryLoad, Mode, Scaling,
 };
 pub use postroad_engine::{
+    Aggregate, Append, Appended, Archive, Archived, Decision, Event, EventReader, Folded,
+};
+pub use postroad_engine::{
+    AnyEvent, EventHandler, EventInput, EventMethod, Fold, Materialized, PassedEvent, Projection,
+    ProjectionHandle, ProjectionState, ProjectionStatus, Reader, RebuildStatus, Refresher, View,
+};
+pub use postroad_engine::{
     App, Bus, Call, CallError, Calling, Classify, Codec, Connection, Delivery, Failed, Failure, Flow,
     Handler, Input, Instance, Json, Message, Method, Middleware, Missed, Next, Node, NotFound, OnDeadLetter,
     Outgoing, Overlap, Own, PendingReply, Policy, Receive, Reply, Result, Retention, Saga, Schedule, Sleep,
@@ -45,11 +52,6 @@ pub use postroad_engine::{
 pub use postroad_engine::{Breaker, Health, HealthCheck, HealthStatus, Telemetry, Tenant, Unsent};
 pub use postroad_engine::{
     Cancellation, DeadLettered, Group, GroupProgress, Limit, MessageHandle, MessageState, MessageStatus, Seal,
-};
-pub use postroad_engine::{Aggregate, Append, Appended, Archive, Archived, Decision, Event, EventReader, Folded};
-pub use postroad_engine::{
-    AnyEvent, EventHandler, EventInput, EventMethod, Fold, Materialized, PassedEvent, Projection, ProjectionHandle,
-    ProjectionState, ProjectionStatus, Reader, RebuildStatus, Refresher, View,
 };
 pub use postroad_macros::Message;
 pub use postroad_stores::StoreOptions;

@@ -2,7 +2,19 @@
 //! handler that keeps totals. Its tables have no unique constraint to lean on, so any effect that was lost,
 //! doubled or reordered would show in them. A saga follows each case until it goes quiet.
 
+/// Runs a statement in the transaction of a step or a fold, on whichever database the store is.
+macro_rules! execute {
+    ($step:ident, $sql:expr, $($value:expr),*) => {
+        if $step.uses::<Postgres>() {
+            sqlx::query($sql)$(.bind($value))*.execute($step.tx::<Postgres>().await?).await?;
+        } else {
+            sqlx::query($sql)$(.bind($value))*.execute($step.tx::<Sqlite>().await?).await?;
+        }
+    };
+}
+
 mod case;
+mod summary;
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -10,7 +22,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use postroad::sqlx::{self, Connection, PgConnection, Postgres, Sqlite, SqliteConnection};
-use postroad::{App, Bus, Message, Result, Step, StoreOptions};
+use postroad::{App, Append, Bus, Message, Outgoing, Result, Step, StoreOptions};
 use serde::{Deserialize, Serialize};
 
 /// Handles `activity-recorded` messages on the queue `cases`.
@@ -22,6 +34,9 @@ struct Arguments {
     /// Exit once nothing that this program handles is ready, running or waiting for a retry
     #[arg(long)]
     until_idle: bool,
+    /// Also append each activity to the stream case-ID, and keep the table case_summary by a projection
+    #[arg(long)]
+    events: bool,
     /// Milliseconds between heartbeats; other nodes take over this one's work after five missed ones
     #[arg(long, value_name = "MS", default_value_t = 2000)]
     heartbeat_ms: u32,
@@ -48,18 +63,10 @@ const TABLES: &str = "
         case_id text not null, position bigint not null, event_id text not null, activity text not null
     );
     create index if not exists case_activity_by_case on case_activity (case_id);
-    create table if not exists activity_totals (activity text primary key, total bigint not null);";
-
-/// Runs a statement in the step's transaction, on whichever database the store is.
-macro_rules! execute {
-    ($step:ident, $sql:expr, $($value:expr),*) => {
-        if $step.uses::<Postgres>() {
-            sqlx::query($sql)$(.bind($value))*.execute($step.tx::<Postgres>().await?).await?;
-        } else {
-            sqlx::query($sql)$(.bind($value))*.execute($step.tx::<Sqlite>().await?).await?;
-        }
-    };
-}
+    create table if not exists activity_totals (activity text primary key, total bigint not null);
+    create table if not exists case_summary (
+        case_id text primary key, activities bigint not null, last_activity text not null
+    );";
 
 async fn record(event: ActivityRecorded, step: &mut Step) -> Result {
     // Counting is safe with no lock, since the steps of one case run one at a time.
@@ -68,6 +75,11 @@ async fn record(event: ActivityRecorded, step: &mut Step) -> Result {
     execute!(step, sql, &event.case, &event.id, &event.activity);
     step.publish(ActivityLogged { case: event.case, activity: event.activity });
     Ok(())
+}
+
+async fn record_and_append(event: ActivityRecorded, step: &mut Step) -> Result {
+    step.append(Append::to(summary::stream(&event.case)).event(Outgoing::new(&event))).await?;
+    record(event, step).await
 }
 
 async fn total(events: Vec<ActivityLogged>, step: &mut Step) -> Result {
@@ -99,7 +111,7 @@ async fn create_tables(url: &str) -> Result {
         // One process at a time; and not at all if they exist, since that would wait for running steps.
         let sql = format!(
             "do $$ begin perform pg_advisory_xact_lock(hashtext('cases'));
-             if to_regclass('activity_totals') is null then {TABLES} end if; end $$"
+             if to_regclass('case_summary') is null then {TABLES} end if; end $$"
         );
         sqlx::raw_sql(sqlx::AssertSqlSafe(sql))
             .execute(&mut PgConnection::connect_with(&options).await?)
@@ -136,7 +148,12 @@ async fn run(arguments: Arguments) -> Result {
     create_tables(&arguments.store).await?;
     let stop = stop_signal()?;
     let beat = Duration::from_millis(arguments.heartbeat_ms.into());
-    let app = App::new("cases").handle(record).subscribe("totals", total).concurrency("cases/totals", 1);
+    let app = App::new("cases").subscribe("totals", total).concurrency("cases/totals", 1);
+    let app = if arguments.events {
+        app.handle(record_and_append).projection(summary::projection())
+    } else {
+        app.handle(record)
+    };
     let node = app.saga(case::saga()).heartbeat(beat, beat * 5).start(&arguments.store).await?;
     tokio::select! {
         _ = stop => {}

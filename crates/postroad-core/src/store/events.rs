@@ -16,7 +16,8 @@ use crate::{MessageId, Result, Timestamp};
 #[async_trait]
 pub trait Events: Send + Sync {
     /// As [`EventWork::append`]: by itself, or as part of the transaction `within`.
-    async fn append(&self, appends: &[Appending], within: Option<&mut AnyConnection>) -> Result<Vec<Written>>;
+    async fn append(&self, appends: &[Appending], within: Option<&mut AnyConnection>)
+    -> Result<Vec<Written>>;
 
     /// Works in the user's transaction, under a savepoint.
     async fn borrow<'c>(&self, connection: &'c mut AnyConnection) -> Result<Box<dyn Borrowed + 'c>>;

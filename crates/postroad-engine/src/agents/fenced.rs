@@ -78,7 +78,8 @@ pub(crate) async fn commit(
     }
     relay::confine(context, &mut effects.letters);
     let lease = lease.filter(|_| context.site.is_main());
-    effects.lease = lease.map(|lease| store::Lease::named(context.wiring.app_name(), lease.uri(), lease.0.epoch));
+    effects.lease =
+        lease.map(|lease| store::Lease::named(context.wiring.app_name(), lease.uri(), lease.0.epoch));
     let (node, steps) = (lease.map_or(NodeId(0), |lease| lease.0.node), [effects]);
     let committed = context.guard_commit(transaction.commit(node, &steps)).await;
     let sent = committed.map_err(|error| match lease {

@@ -27,15 +27,21 @@ impl App {
         D: Into<Decision> + 'static,
         R: Serialize + Send + 'static,
     {
-        let call = erase::<_, M, Result<u64, R>>((aggregate.clone(), stream, decide), |parts, message, step| {
-            let (aggregate, stream, decide) = parts;
-            Box::pin(async move { Ok(step.decide(aggregate, &stream(&message), |state| decide(state, &message)).await?) })
-        });
+        let call =
+            erase::<_, M, Result<u64, R>>((aggregate.clone(), stream, decide), |parts, message, step| {
+                let (aggregate, stream, decide) = parts;
+                Box::pin(async move {
+                    Ok(step.decide(aggregate, &stream(&message), |state| decide(state, &message)).await?)
+                })
+            });
         self.register::<M>(None, call)
     }
 
     /// Reads each stored event of the type `Old` as a `New`. Upcasters chain, and the stored event never changes.
-    pub fn upcast<Old: Message, New: Message>(mut self, upcast: impl Fn(Old) -> New + Send + Sync + 'static) -> Self {
+    pub fn upcast<Old: Message, New: Message>(
+        mut self,
+        upcast: impl Fn(Old) -> New + Send + Sync + 'static,
+    ) -> Self {
         Arc::make_mut(&mut self.events.upcasters).add(upcast);
         self
     }
@@ -79,7 +85,9 @@ impl App {
             if !seen.insert(&definition.name) {
                 mistakes.push("has the name of another".into());
             }
-            let is_declared = |store: &str| self.ancillaries.iter().any(|(name, ..)| *store == format!("{}/{name}", self.name));
+            let is_declared = |store: &str| {
+                self.ancillaries.iter().any(|(name, ..)| *store == format!("{}/{name}", self.name))
+            };
             if let Some(store) = definition.ancillary.as_deref().filter(|store| !is_declared(store)) {
                 mistakes.push(format!("is in the ancillary store {store:?}, which the app does not have"));
             }

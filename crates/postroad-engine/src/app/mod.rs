@@ -251,8 +251,8 @@ impl App {
     }
 
     /// Runs an agent, or each of a family, on one node of the app at a time.
-    pub fn agent(mut self, agent: Agent) -> Self {
-        self.agents.agents.push(agent);
+    pub fn agent(mut self, agent: impl Into<Agent>) -> Self {
+        self.agents.agents.push(agent.into());
         self
     }
 

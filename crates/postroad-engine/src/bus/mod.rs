@@ -55,7 +55,10 @@ impl Bus {
     pub async fn ancillary(&self, name: &str) -> Result<Self> {
         let there = self.in_store(&format!("{}/{name}", self.0.wiring.app_name())).await?;
         match &self.0.tenant {
-            Some(tenant) => Ok(Self(Arc::new(Context { tenant: Some(tenant.clone()), ..self.0.anew(&there.0.site).await? }))),
+            Some(tenant) => Ok(Self(Arc::new(Context {
+                tenant: Some(tenant.clone()),
+                ..self.0.anew(&there.0.site).await?
+            }))),
             None => Ok(there),
         }
     }

@@ -119,7 +119,7 @@ pub(super) async fn projections(exam: &Exam) -> Result<Vec<Finding>> {
             match status.failing_at.filter(|_| error.is(faults::PROJECTION_STUCK)) {
                 Some(position) => finding.remedy(format!(
                     "Mend the cause, and it goes on by itself. To pass that event, run {}.",
-                    exam.command(format!("projections skip {name} {position} --why REASON"))
+                    exam.command(format!("projections skip {name} {position} --reason TEXT"))
                 )),
                 None => finding,
             }

@@ -53,7 +53,8 @@ impl<S: Default + Send + 'static> Aggregate<S> {
 
     /// What an event does to the state. Give one for every type in the stream: any other stops the fold.
     pub fn on<E: Message>(mut self, evolve: impl Fn(&mut S, E) + Send + Sync + 'static) -> Self {
-        let evolve: Evolve<S> = Arc::new(move |state, event| event.content().map(|content| evolve(state, content)));
+        let evolve: Evolve<S> =
+            Arc::new(move |state, event| event.content().map(|content| evolve(state, content)));
         Arc::make_mut(&mut self.evolvers).extend(names::<E>().map(|name| (name, evolve.clone())));
         self
     }
@@ -72,7 +73,10 @@ impl<S: Default + Send + 'static> Aggregate<S> {
     pub(super) fn evolve(&self, state: &mut S, event: &Event) -> Result<()> {
         match event.names().find_map(|name| self.evolvers.get(name)) {
             Some(evolve) => evolve(state, event),
-            None => Err(event.unreadable(format!("is of a type for which the aggregate {:?} has no `on`", self.name))),
+            None => {
+                Err(event
+                    .unreadable(format!("is of a type for which the aggregate {:?} has no `on`", self.name)))
+            }
         }
     }
 }

@@ -76,7 +76,8 @@ pub(super) fn seal(
             return Err(faults::OVER_LIMIT.error(why));
         }
         let stream = Stream { tenant: tenant.map(Into::into), name: stream };
-        let facts = events.into_iter().map(|event| dress(event).fact(context, &stream)).collect::<Result<_>>()?;
+        let facts =
+            events.into_iter().map(|event| dress(event).fact(context, &stream)).collect::<Result<_>>()?;
         Ok(Appending { stream, expected, facts, marks: None })
     };
     appends.into_iter().map(seal).collect()
@@ -156,13 +157,16 @@ impl Within<'_> {
                 context.directory.of_tenant(tenant).await?;
             }
             let written = match self.connection.as_deref_mut() {
-                Some(connection) => context.timed("append", within(context, &mut appends, connection)).await?,
+                Some(connection) => {
+                    context.timed("append", within(context, &mut appends, connection)).await?
+                }
                 None => alone(&context.current().await?, &mut appends).await?,
             };
             Ok(results(context, &appends, &written))
         };
         // A brake counts for itself.
-        let count = |error: &Error| _ = (!error.is(faults::STORE_BRAKED)).then(|| context.monitor.count_error(error));
+        let count =
+            |error: &Error| _ = (!error.is(faults::STORE_BRAKED)).then(|| context.monitor.count_error(error));
         Box::pin(appended).await.inspect_err(count)
     }
 }
@@ -207,7 +211,9 @@ async fn alone(context: &Arc<Context>, appends: &mut [Appending]) -> Result<Vec<
                     output.effects.appended = stored(&written);
                     commit(context, None, transaction, output).await.map(|()| written)
                 }
-                Err(error) if error.is(faults::VERSION_CONFLICT) => transaction.rollback().await.and(Err(error)),
+                Err(error) if error.is(faults::VERSION_CONFLICT) => {
+                    transaction.rollback().await.and(Err(error))
+                }
                 Err(error) => Err(error),
             }
         };

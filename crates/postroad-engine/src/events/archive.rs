@@ -88,7 +88,10 @@ async fn run(context: &Context, Archive { age, before, location }: Archive) -> R
     loop {
         let after = context.guard(false, store.segment(None)).await?.map_or(0, |latest| latest.last);
         let (mut events, mut bytes) = (Vec::<StoredEvent>::new(), 0);
-        while after + (events.len() as u64) < head && events.len() < SEGMENT_EVENTS && bytes < limits::BATCH_BYTES {
+        while after + (events.len() as u64) < head
+            && events.len() < SEGMENT_EVENTS
+            && bytes < limits::BATCH_BYTES
+        {
             let page = log_page(context, after + events.len() as u64, SEGMENT_EVENTS - events.len()).await?;
             let (old, all) = (page.iter().take_while(|event| event.at <= before).count(), page.len());
             bytes += page.iter().map(|event| event.fact.size()).sum::<usize>();
@@ -103,9 +106,11 @@ async fn run(context: &Context, Archive { age, before, location }: Archive) -> R
         // Named by its content, so that no other run or store can put other bytes there.
         let checksum = segment::checksum(&text);
         let object = format!("{}/{first:012}-{last:012}-{checksum}.jsonl", context.site.name);
-        let whole = Piece { location: archived.location.clone(), object, bytes: 0..text.len() as u64, checksum };
+        let whole =
+            Piece { location: archived.location.clone(), object, bytes: 0..text.len() as u64, checksum };
         copy(context, &whole, text, &events).await.map_err(|why| {
-            faults::ARCHIVE_FAILED.error(format!("cannot archive to {}, so the events stay: {why}", whole.location))
+            faults::ARCHIVE_FAILED
+                .error(format!("cannot archive to {}, so the events stay: {why}", whole.location))
         })?;
         if context.guard(true, store.archive(&Segment { first, last, began, whole }, &extents)).await? {
             context.monitor.count(Counter::EventsArchived, count);

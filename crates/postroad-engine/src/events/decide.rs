@@ -73,10 +73,12 @@ impl Step {
             let name = appends[0].stream.clone();
             // An event that its own aggregate cannot fold would stop the stream for good.
             folded.version += count as u64;
-            let all = Written { version: folded.version, at: Timestamp::default(), stored: (0..count).collect() };
+            let all =
+                Written { version: folded.version, at: Timestamp::default(), stored: (0..count).collect() };
             for stored in appends[0].events(&all) {
                 aggregate.evolve(&mut folded.state, &Event::new(&self.context, stored)).map_err(|error| {
-                    faults::INVALID_MESSAGE.error(format!("the decision is not appended: {}", error.message()))
+                    faults::INVALID_MESSAGE
+                        .error(format!("the decision is not appended: {}", error.message()))
                 })?;
             }
             let appended = match self.append_sealed(appends).await {

@@ -23,7 +23,12 @@ pub struct Event {
 
 impl Event {
     pub(crate) fn new(context: &Context, stored: StoredEvent) -> Self {
-        Self { stored, replay: false, meta: OnceLock::new(), upcasters: context.wiring.events.upcasters.clone() }
+        Self {
+            stored,
+            replay: false,
+            meta: OnceLock::new(),
+            upcasters: context.wiring.events.upcasters.clone(),
+        }
     }
 
     pub fn id(&self) -> MessageId {
@@ -115,13 +120,18 @@ impl Event {
 
     pub(super) fn unreadable(&self, why: impl fmt::Display) -> Error {
         let (name, version, stream) = (self.name(), self.version(), self.stream());
-        faults::EVENT_UNREADABLE.error(format!("the {name:?} at version {version} of the stream {stream:?} {why}"))
+        faults::EVENT_UNREADABLE
+            .error(format!("the {name:?} at version {version} of the stream {stream:?} {why}"))
     }
 }
 
 impl fmt::Debug for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut event = f.debug_struct("Event");
-        event.field("type", &self.name()).field("stream", &self.stream()).field("version", &self.version()).finish()
+        event
+            .field("type", &self.name())
+            .field("stream", &self.stream())
+            .field("version", &self.version())
+            .finish()
     }
 }

@@ -45,7 +45,9 @@ impl Context {
     /// This one, unless it is a tenant's whose store has moved since it was made.
     pub async fn current(self: &Arc<Self>) -> Result<Arc<Self>> {
         match &self.tenant {
-            Some(tenant) if !self.site.is_ancillary() => self.at(&self.directory.look_up(tenant).await?.0).await,
+            Some(tenant) if !self.site.is_ancillary() => {
+                self.at(&self.directory.look_up(tenant).await?.0).await
+            }
             _ => Ok(self.clone()),
         }
     }

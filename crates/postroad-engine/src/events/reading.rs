@@ -54,7 +54,8 @@ fn unbroken(mut events: Vec<StoredEvent>, after: u64, place: fn(&StoredEvent) ->
 }
 
 fn gone(what: String) -> Error {
-    faults::HISTORY_UNREACHABLE.error(format!("{what} is neither in the store nor in its archive: restore it"))
+    faults::HISTORY_UNREACHABLE
+        .error(format!("{what} is neither in the store nor in its archive: restore it"))
 }
 
 /// The events that follow a position that is before the head. There is at least one, and if they come from the

@@ -61,11 +61,15 @@ pub(super) fn write(events: &mut [StoredEvent]) -> (String, Vec<Extent>) {
 }
 
 fn parse(bytes: &[u8], expected: MessageId) -> Result<Vec<StoredEvent>, BoxError> {
-    let text = str::from_utf8(bytes).ok().filter(|text| checksum(text) == expected).ok_or("it fails its checksum")?;
+    let text = str::from_utf8(bytes)
+        .ok()
+        .filter(|text| checksum(text) == expected)
+        .ok_or("it fails its checksum")?;
     let event = |line| {
         let Line { position, tenant, stream, version, at, id, name, marks, meta, body, base64 } =
             serde_json::from_str(line)?;
-        let body = body.map_or_else(|| BASE64_STANDARD.decode(base64.unwrap_or_default()), |text| Ok(text.into()))?;
+        let body =
+            body.map_or_else(|| BASE64_STANDARD.decode(base64.unwrap_or_default()), |text| Ok(text.into()))?;
         let (stream, fact) = (Stream { tenant, name: stream }, Fact { id, name, meta, body });
         Ok(StoredEvent { position, stream, version, at, marks, fact })
     };

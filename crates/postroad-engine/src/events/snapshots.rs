@@ -81,12 +81,18 @@ fn key(stream: &Stream) -> Key {
 impl<S> Aggregate<S> {
     fn code(&self, context: &Context, revision: u32) -> i64 {
         let revision = revision.to_string();
-        let names = self.evolvers.keys().copied().chain([""]).chain(context.wiring.events.upcasters.pairs().flatten());
+        let names = self
+            .evolvers
+            .keys()
+            .copied()
+            .chain([""])
+            .chain(context.wiring.events.upcasters.pairs().flatten());
         hash(&Vec::from_iter(names.map(|name| -> &str { name }).chain([&*revision])))
     }
 
     fn unusable(&self, context: &Context, stream: &Stream, what: &str, why: BoxError) {
-        let message = format!("the snapshot of {:?} for the stream {:?} is not {what}: {why}", self.name, stream.name);
+        let message =
+            format!("the snapshot of {:?} for the stream {:?} is not {what}: {why}", self.name, stream.name);
         context.monitor.report(&self.name, &faults::SNAPSHOT_UNUSABLE.error(message));
     }
 }
@@ -94,7 +100,8 @@ impl<S> Aggregate<S> {
 impl EventReader<'_> {
     /// Moves on to the stream's snapshot, if it has one that will do.
     pub(super) async fn restore<S>(&mut self, aggregate: &Aggregate<S>) -> Result<Option<Folded<S>>> {
-        let (Some(snapshots), Some(stream), 0, None) = (aggregate.snapshots, self.stream.clone(), self.after, self.as_of)
+        let (Some(snapshots), Some(stream), 0, None) =
+            (aggregate.snapshots, self.stream.clone(), self.after, self.as_of)
         else {
             return Ok(None);
         };
@@ -128,7 +135,8 @@ impl Step {
         Folded { state, version }: Folded<S>,
         saved: u64,
     ) -> Result<()> {
-        let Some(snapshots) = aggregate.snapshots.filter(|snapshots| version - saved >= snapshots.every) else {
+        let Some(snapshots) = aggregate.snapshots.filter(|snapshots| version - saved >= snapshots.every)
+        else {
             return Ok(());
         };
         let code = aggregate.code(&self.context, snapshots.revision);

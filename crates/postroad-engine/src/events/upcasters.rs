@@ -30,8 +30,9 @@ pub(crate) fn names<M: Message>() -> impl Iterator<Item = &'static str> {
 
 impl Upcasters {
     pub fn add<Old: Message, New: Message>(&mut self, upcast: impl Fn(Old) -> New + Send + Sync + 'static) {
-        let cast: Arc<Cast> =
-            Arc::new(move |body, content_type| New::Codec::encode(&upcast(Old::Codec::decode(body, content_type)?)));
+        let cast: Arc<Cast> = Arc::new(move |body, content_type| {
+            New::Codec::encode(&upcast(Old::Codec::decode(body, content_type)?))
+        });
         let (to, content_type) = (New::NAME, New::Codec::CONTENT_TYPE);
         self.0.extend(names::<Old>().map(|from| Upcaster { from, to, content_type, cast: cast.clone() }));
     }
@@ -62,7 +63,10 @@ impl Upcasters {
             }
             M::Codec::decode(&body, content_type)
         });
-        Some(catch_unwind(decode).unwrap_or_else(|panic| Err(format!("a panic: {}", panic_text(&*panic)).into())))
+        Some(
+            catch_unwind(decode)
+                .unwrap_or_else(|panic| Err(format!("a panic: {}", panic_text(&*panic)).into())),
+        )
     }
 
     pub fn pairs(&self) -> impl Iterator<Item = [&'static str; 2]> {
@@ -75,7 +79,8 @@ impl Upcasters {
                 return Some(format!("the event {from:?} has two upcasters"));
             }
             let circles = self.chain(from).skip(1).any(|name| name == *from);
-            circles.then(|| format!("the event {from:?} is upcast to itself: give each shape a name of its own"))
+            circles
+                .then(|| format!("the event {from:?} is upcast to itself: give each shape a name of its own"))
         })
     }
 }

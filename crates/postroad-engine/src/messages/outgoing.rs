@@ -238,16 +238,25 @@ impl Outgoing {
     /// Checks it as an event of this stream.
     pub(crate) fn fact(self, context: &Context, stream: &Stream) -> Result<Fact> {
         let Meta { group, seals, unique, keep, .. } = &self.meta;
-        let invalid = |why| Err(faults::INVALID_MESSAGE.error(format!("cannot append {:?}: {why}", self.name)));
+        let invalid =
+            |why| Err(faults::INVALID_MESSAGE.error(format!("cannot append {:?}: {why}", self.name)));
         let is_tied = group.is_some() || seals.is_some() || unique.is_some() || keep.is_some();
-        if is_tied || self.queue.is_some() || self.due.or(self.expires).is_some() || self.priority != Priority::Normal {
+        if is_tied
+            || self.queue.is_some()
+            || self.due.or(self.expires).is_some()
+            || self.priority != Priority::Normal
+        {
             return invalid("of a message's options, an event takes only an id and headers");
         }
         if self.tenant.is_some() && self.tenant != stream.tenant {
-            return invalid("an event has the tenant of the step or the bus that appends it: use `Bus::tenant`");
+            return invalid(
+                "an event has the tenant of the step or the bus that appends it: use `Bus::tenant`",
+            );
         }
         let Envelope { id, name, meta, body, .. } = Self { key: None, ..self }.check(context, true)?.envelope;
-        let given = |given| MessageId::derive(&["event", stream.tenant.as_deref().unwrap_or(""), &stream.name, given]);
+        let given = |given| {
+            MessageId::derive(&["event", stream.tenant.as_deref().unwrap_or(""), &stream.name, given])
+        };
         Ok(Fact { id: meta.given_id.as_deref().map_or(id, given), name, meta: meta.encode(), body })
     }
 

@@ -114,7 +114,9 @@ impl Sweeper {
         let took = counted.as_ref().map_or(Duration::ZERO, |(.., took)| *took);
         self.read.insert(site.name.clone(), (Instant::now(), took));
         let followed = match counted.is_some() && (site.is_main() || !main.wiring.events.readers.is_empty()) {
-            true => followers(main, site).await.inspect_err(|error| main.monitor.report(&site.name, error)).ok(),
+            true => {
+                followers(main, site).await.inspect_err(|error| main.monitor.report(&site.name, error)).ok()
+            }
             false => None,
         };
         let gauged = counted.map(|(depths, headcount, _)| {

@@ -34,7 +34,9 @@ impl From<Error> for Setback {
 
 pub(super) async fn opened(mut lazy: Lazy) -> Result<Box<dyn Transaction>> {
     (&mut lazy).await;
-    Pin::new(&mut lazy).take_output().unwrap_or_else(|| Err(faults::TRANSACTION_ENDED.error("the batch is over")))
+    Pin::new(&mut lazy)
+        .take_output()
+        .unwrap_or_else(|| Err(faults::TRANSACTION_ENDED.error("the batch is over")))
 }
 
 /// Ends the transaction of a handler that has failed, and finds out whether the handler is to blame.
@@ -130,7 +132,10 @@ impl Worker {
         let mut checkpoint = self.state.checkpoints[shard].clone();
         match rebuild {
             Some(_) => checkpoint.rebuilt = reached(done),
-            None => (checkpoint.position, checkpoint.moved, checkpoint.trouble) = (reached(done), self.now(), None),
+            None => {
+                (checkpoint.position, checkpoint.moved, checkpoint.trouble) =
+                    (reached(done), self.now(), None)
+            }
         }
         self.finish(transaction, (shard, checkpoint), None, output).await.map_err(all)?;
         self.context.site.saw_work();

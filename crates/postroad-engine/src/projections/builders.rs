@@ -162,7 +162,8 @@ impl Reader {
     fn forwarding<E: Message>(mut self, queue: Option<String>) -> Self {
         self.0.add(Erased::new(names::<E>().collect(), false, queue, |queue, events, mut fold| {
             for event in events {
-                let message = Outgoing::from(event.content::<E>()?).key(event.stream()).following(event, |_| true);
+                let message =
+                    Outgoing::from(event.content::<E>()?).key(event.stream()).following(event, |_| true);
                 match queue {
                     Some(queue) => fold.send(message.queue(queue)),
                     None => fold.publish(message),
@@ -190,7 +191,9 @@ impl Materialized {
 
     /// Runs your own code, which fills a table anew in one transaction, on any database.
     pub fn new(name: impl Into<String>, every: Duration, refresh: impl Refresher) -> Self {
-        let refresh = Erased::new(Vec::new(), true, refresh, |refresh, _, fold| Ok(sealed::Refresh::start(refresh, fold)));
+        let refresh = Erased::new(Vec::new(), true, refresh, |refresh, _, fold| {
+            Ok(sealed::Refresh::start(refresh, fold))
+        });
         Self::with(name.into(), every, refresh)
     }
 

@@ -52,7 +52,10 @@ pub(super) fn mark(marks: Option<&str>, name: &str) -> Option<i64> {
 pub(super) fn shard_of(stream: &Stream, shards: u32) -> usize {
     match shards {
         1 => 0,
-        _ => (hash(&[stream.tenant.as_deref().unwrap_or(""), &stream.name]) as u64 % u64::from(shards)) as usize,
+        _ => {
+            (hash(&[stream.tenant.as_deref().unwrap_or(""), &stream.name]) as u64 % u64::from(shards))
+                as usize
+        }
     }
 }
 
@@ -125,7 +128,9 @@ impl Definition {
     }
 
     pub(super) fn follows(&self, Stream { name, .. }: &Stream) -> bool {
-        let fits = |(text, is_prefix): &(String, bool)| if *is_prefix { name.starts_with(text) } else { name == text };
+        let fits = |(text, is_prefix): &(String, bool)| {
+            if *is_prefix { name.starts_with(text) } else { name == text }
+        };
         self.streams.is_empty() || self.streams.iter().any(fits)
     }
 

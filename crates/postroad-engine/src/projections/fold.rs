@@ -28,6 +28,15 @@ pub(super) enum Work<'a> {
     Lazy(&'a mut Lazy),
 }
 
+impl Work<'_> {
+    fn again(&mut self) -> Work<'_> {
+        match self {
+            Self::Open(work) => Work::Open(&mut **work),
+            Self::Lazy(lazy) => Work::Lazy(lazy),
+        }
+    }
+}
+
 /// What is the same for all the events that one transaction applies.
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a> {
@@ -95,7 +104,8 @@ impl Fold<'_> {
             _ if message.has_tenant() => message,
             events if events.iter().all(|event| event.tenant() == tenant) => message.for_tenant(tenant),
             _ => {
-                let why = "a batch has the events of several tenants, so its messages need `Outgoing::tenant`";
+                let why =
+                    "a batch has the events of several tenants, so its messages need `Outgoing::tenant`";
                 return self.output.refuse(faults::INVALID_MESSAGE.error(why));
             }
         };
@@ -143,7 +153,8 @@ pub(super) fn passes(error: &Error) -> bool {
 }
 
 fn named(failure: &Failure) -> Error {
-    let own = failure.downcast_ref::<Error>().filter(|error| passes(error) || error.is(faults::EVENT_UNREADABLE));
+    let own =
+        failure.downcast_ref::<Error>().filter(|error| passes(error) || error.is(faults::EVENT_UNREADABLE));
     match (own, failure.reported_outage()) {
         (Some(error), _) => error.fault().error(error.message()),
         _ if failure.is_conflict() => faults::CONFLICT.error(failure.text()),
@@ -153,7 +164,12 @@ fn named(failure: &Failure) -> Error {
 
 impl<'a> Pass<'a> {
     pub fn new(context: &'a Context, definition: &'a Definition, record: &ReaderRecord) -> Self {
-        Self { context, definition, generation: record.generation, shared: record.inline || record.shards > 1 }
+        Self {
+            context,
+            definition,
+            generation: record.generation,
+            shared: record.inline || record.shards > 1,
+        }
     }
 
     /// Applies events that each have a handler, and returns how many that were: all, or once it is `until`, some.
@@ -171,13 +187,15 @@ impl<'a> Pass<'a> {
                 event.replay == first.replay
                     && (event.name() == first.name() || self.definition.handler_of(event) == Some(place))
             };
-            let count = if self.definition.handlers[place].batch { events[done..].iter().take_while(is_alike).count() } else { 1 };
-            let suspects = done..done + count;
-            let work = match &mut work {
-                Work::Open(work) => Work::Open(&mut **work),
-                Work::Lazy(lazy) => Work::Lazy(lazy),
+            let count = if self.definition.handlers[place].batch {
+                events[done..].iter().take_while(is_alike).count()
+            } else {
+                1
             };
-            self.call(place, work, output, &events[suspects.clone()]).await.map_err(|error| Failed { suspects, error })?;
+            let suspects = done..done + count;
+            self.call(place, &mut work, output, &events[suspects.clone()])
+                .await
+                .map_err(|error| Failed { suspects, error })?;
             done += count;
             if until.is_some_and(|until| Instant::now() >= until || output.effects.letters.len() >= SENDS) {
                 break;
@@ -186,12 +204,15 @@ impl<'a> Pass<'a> {
         Ok(done)
     }
 
-    pub async fn call(self, place: usize, work: Work<'_>, output: &mut Output, events: &[Event]) -> Result<()> {
-        let work = match work {
-            Work::Open(work) => Work::Open(work),
-            Work::Lazy(lazy) => Work::Lazy(lazy),
-        };
-        let (fold, timeout) = (Fold { pass: self, work, output, events }, self.definition.timeout);
+    pub async fn call(
+        self,
+        place: usize,
+        work: &mut Work<'_>,
+        output: &mut Output,
+        events: &[Event],
+    ) -> Result<()> {
+        let (fold, timeout) =
+            (Fold { pass: self, work: work.again(), output, events }, self.definition.timeout);
         let called = async {
             let called = async { self.definition.handlers[place].code.apply(events, fold).await };
             if scope::current().is_some() { called.await } else { scope::enter(called).await }
@@ -199,7 +220,9 @@ impl<'a> Pass<'a> {
         match timeout_at(after(timeout), AssertUnwindSafe(called).catch_unwind()).await {
             Ok(Ok(Ok(()))) => output.refused.take().map_or(Ok(()), Err),
             Ok(Ok(Err(failure))) => Err(named(&failure)),
-            Ok(Err(panic)) => Err(faults::STEP_PANICKED.error(format!("the handler panicked: {}", panic_text(&*panic)))),
+            Ok(Err(panic)) => {
+                Err(faults::STEP_PANICKED.error(format!("the handler panicked: {}", panic_text(&*panic))))
+            }
             Err(_) => Err(faults::STEP_TIMED_OUT.error(format!("the handler ran for over {timeout:?}"))),
         }
     }

@@ -56,7 +56,10 @@ impl ProjectionHandle {
 
     pub async fn status(&self) -> Result<ProjectionStatus> {
         let (context, name) = self.place().await?;
-        Box::pin(statuses(&context, Some(&name))).await?.pop().ok_or_else(|| records::missing(&context, &name))
+        Box::pin(statuses(&context, Some(&name)))
+            .await?
+            .pop()
+            .ok_or_else(|| records::missing(&context, &name))
     }
 
     /// Waits until it has applied every event that had committed before this call, or fails with `NOT_CAUGHT_UP`.
@@ -102,7 +105,11 @@ impl ProjectionHandle {
 
     /// A page of a view's documents with their keys, for the tenant of the bus, in the order of the keys' bytes.
     /// It has up to `limit` of them and up to 10,000, is bounded in bytes too, and is empty only at the end.
-    pub async fn list<V: DeserializeOwned>(&self, after: Option<&str>, limit: usize) -> Result<Vec<(String, V)>> {
+    pub async fn list<V: DeserializeOwned>(
+        &self,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<(String, V)>> {
         after.iter().try_for_each(|key| limits::check_text("the document's key", key))?;
         // No key has a NUL, so this is the next that there can be.
         let from = self.key(after.map(|key| format!("{key}\u{1}")).unwrap_or_default());
@@ -139,7 +146,10 @@ impl ProjectionHandle {
     /// that were accepted.
     pub async fn errors(&self, after: u64) -> Result<Vec<PassedEvent>> {
         self.passed(after, |ReaderState { name, record, .. }| {
-            Folder::errors(name, record.rebuild.as_ref().map_or(record.generation, |rebuild| rebuild.generation))
+            Folder::errors(
+                name,
+                record.rebuild.as_ref().map_or(record.generation, |rebuild| rebuild.generation),
+            )
         })
         .await
     }

@@ -32,7 +32,10 @@ impl<I: sealed::Decode<V>, V: ?Sized> EventInput<V> for I {}
 )]
 pub trait EventHandler<I, V: ?Sized>: for<'a> sealed::Function<'a, I, V> + Send + Sync + 'static {}
 
-impl<F, I, V: ?Sized> EventHandler<I, V> for F where F: for<'a> sealed::Function<'a, I, V> + Send + Sync + 'static {}
+impl<F, I, V: ?Sized> EventHandler<I, V> for F where
+    F: for<'a> sealed::Function<'a, I, V> + Send + Sync + 'static
+{
+}
 
 /// An [`EventHandler`] that takes `&self` first.
 #[diagnostic::on_unimplemented(
@@ -41,7 +44,10 @@ impl<F, I, V: ?Sized> EventHandler<I, V> for F where F: for<'a> sealed::Function
 )]
 pub trait EventMethod<S, I, V: ?Sized>: for<'a> sealed::Bound<'a, S, I, V> + Send + Sync + 'static {}
 
-impl<F, S, I, V: ?Sized> EventMethod<S, I, V> for F where F: for<'a> sealed::Bound<'a, S, I, V> + Send + Sync + 'static {}
+impl<F, S, I, V: ?Sized> EventMethod<S, I, V> for F where
+    F: for<'a> sealed::Bound<'a, S, I, V> + Send + Sync + 'static
+{
+}
 
 /// An `async fn(fold: Fold<'_>) -> Result`.
 #[diagnostic::on_unimplemented(
@@ -164,12 +170,18 @@ pub(super) struct Erased {
 type Start<S> = for<'a> fn(&'a S, &'a [Event], Fold<'a>) -> Result<BoxFuture<'a, Result>>;
 
 impl Erased {
-    pub fn new<S: Send + Sync + 'static>(names: Vec<&'static str>, batch: bool, state: S, start: Start<S>) -> Self {
+    pub fn new<S: Send + Sync + 'static>(
+        names: Vec<&'static str>,
+        batch: bool,
+        state: S,
+        start: Start<S>,
+    ) -> Self {
         struct Code<S>(S, Start<S>);
 
         impl<S: Send + Sync> Apply for Code<S> {
             fn apply<'a>(&'a self, events: &'a [Event], fold: Fold<'a>) -> BoxFuture<'a, Result> {
-                self.1(&self.0, events, fold).unwrap_or_else(|failure| Box::pin(std::future::ready(Err(failure))))
+                self.1(&self.0, events, fold)
+                    .unwrap_or_else(|failure| Box::pin(std::future::ready(Err(failure))))
             }
         }
 

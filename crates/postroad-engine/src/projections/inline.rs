@@ -30,7 +30,11 @@ pub(crate) fn any(context: &Context, appends: &[Appending]) -> bool {
     !concerned(context, appends).is_empty()
 }
 
-async fn lock(context: &Context, work: &mut dyn EventWork, definition: &Definition) -> Result<Option<ReaderState>> {
+async fn lock(
+    context: &Context,
+    work: &mut dyn EventWork,
+    definition: &Definition,
+) -> Result<Option<ReaderState>> {
     let name = &definition.name;
     let mut rows = work.lock_reader(name, ReaderLock::Inline).await?;
     if rows.is_empty() {
@@ -39,7 +43,9 @@ async fn lock(context: &Context, work: &mut dyn EventWork, definition: &Definiti
         rows = work.lock_reader(name, ReaderLock::Inline).await?;
     }
     let state = records::parse(name, &rows)?;
-    Ok(state.filter(|ReaderState { record, .. }| record.inline && !record.paused && record.kind == definition.kind))
+    Ok(state.filter(|ReaderState { record, .. }| {
+        record.inline && !record.paused && record.kind == definition.kind
+    }))
 }
 
 fn has_applied(state: &ReaderState, append: &Appending, tail: &Tail) -> bool {
@@ -57,19 +63,22 @@ pub(crate) async fn append(
 ) -> Result<Vec<Written>> {
     let mut projections = Vec::new();
     for definition in concerned(context, appends) {
-        projections.extend(lock(context, work, definition).await?.map(|state| (definition, state, BTreeSet::new())));
+        projections
+            .extend(lock(context, work, definition).await?.map(|state| (definition, state, BTreeSet::new())));
     }
     let mut tails = Vec::new();
     if !projections.is_empty() {
         tails = work.tails(&Vec::from_iter(appends.iter().map(|append| append.stream.id()))).await?;
         tails.sort_by_key(|tail| tail.stream);
     }
-    let tail_of = |id: MessageId| tails.binary_search_by_key(&id, |tail| tail.stream).ok().map(|place| &tails[place]);
+    let tail_of =
+        |id: MessageId| tails.binary_search_by_key(&id, |tail| tail.stream).ok().map(|place| &tails[place]);
     for (place, append) in appends.iter_mut().enumerate() {
         let mut marks = Marks::new();
         for (definition, state, taken) in &mut projections {
             let tail = tail_of(append.stream.id());
-            if definition.follows(&append.stream) && tail.is_none_or(|tail| has_applied(state, append, tail)) {
+            if definition.follows(&append.stream) && tail.is_none_or(|tail| has_applied(state, append, tail))
+            {
                 marks.insert(state.name.clone(), state.record.generation);
                 taken.insert(place);
             }
@@ -84,7 +93,8 @@ pub(crate) async fn append(
         let pass = Pass::new(context, definition, &state.record);
         pass.apply(Work::Open(work), output, &events, None).await.map_err(|Failed { suspects, error }| {
             let (stream, why) = (events[suspects.start].stream(), error.message());
-            let message = format!("{definition} failed on the stream {stream:?}, so nothing was appended: {why}");
+            let message =
+                format!("{definition} failed on the stream {stream:?}, so nothing was appended: {why}");
             if passes(&error) { error } else { faults::INLINE_FAILED.error(message) }
         })?;
     }

@@ -58,7 +58,14 @@ impl Worker {
     }
 
     /// Runs one batch, from the position `from` and up to `end` at most.
-    async fn stride(&mut self, shard: usize, lane: &mut Lane, rebuild: Option<i64>, from: u64, end: u64) -> Result<Stride> {
+    async fn stride(
+        &mut self,
+        shard: usize,
+        lane: &mut Lane,
+        rebuild: Option<i64>,
+        from: u64,
+        end: u64,
+    ) -> Result<Stride> {
         let (context, size) = (self.context.clone(), self.definition.batch);
         let read = |after: u64| log_page(&context, after, (end - after).min(size as u64) as usize);
         if lane.from != from || lane.to <= from {
@@ -72,7 +79,8 @@ impl Worker {
             };
             page.retain(|event| position(event) <= end);
             (lane.from, lane.to) = (from, page.last().map_or(from, position));
-            let (shards, live) = (self.state.record.shards, rebuild.is_none().then_some(self.state.record.generation));
+            let (shards, live) =
+                (self.state.record.shards, rebuild.is_none().then_some(self.state.record.generation));
             let own = page.into_iter().filter(|event| shard_of(&event.stream, shards) == shard);
             lane.events = own.filter_map(|event| self.sift(event, live)).collect();
             let is_troubled = rebuild.is_none() && self.state.checkpoints[shard].trouble.is_some();
@@ -97,7 +105,8 @@ impl Worker {
             Err(Setback::Other(error)) => return Ok(Stride::Blocked(error)),
             Err(Setback::Events(failed)) => failed,
         };
-        lane.suspects = Some((suspects.end, if suspects.start > 0 { suspects.start } else { suspects.end.div_ceil(2) }));
+        lane.suspects =
+            Some((suspects.end, if suspects.start > 0 { suspects.start } else { suspects.end.div_ceil(2) }));
         if suspects == (0..1) {
             return Ok(Stride::Culprit(error));
         }
@@ -121,7 +130,9 @@ impl Worker {
     pub async fn follow(&mut self, shard: usize, head: u64) -> Result<bool> {
         let mut checkpoint = self.state.checkpoints[shard].clone();
         let from = checkpoint.position;
-        let Some(mut lane) = (from < head).then(|| self.lane((shard, false), from)).flatten() else { return Ok(false) };
+        let Some(mut lane) = (from < head).then(|| self.lane((shard, false), from)).flatten() else {
+            return Ok(false);
+        };
         let error = match self.stride(shard, &mut lane, None, from, head).await? {
             Stride::Moved | Stride::Narrowed => None,
             Stride::Blocked(error) => Some(error),
@@ -136,7 +147,8 @@ impl Worker {
             (lane.from, lane.retry) = (checkpoint.position, Some(self.retry_at(failures)));
             self.note(shard, checkpoint, None).await?;
             let (definition, why) = (&self.definition, error.message());
-            let message = format!("{definition} is stuck at position {}, {failures} in a row: {why}", lane.from + 1);
+            let message =
+                format!("{definition} is stuck at position {}, {failures} in a row: {why}", lane.from + 1);
             self.context.monitor.count_error(error);
             self.context.monitor.report(&definition.name, &faults::PROJECTION_STUCK.error(message));
         }
@@ -149,7 +161,8 @@ impl Worker {
         let mut checkpoint = self.state.checkpoints[shard].clone();
         let (from, end) = (checkpoint.rebuilt, checkpoint.position);
         let rebuild = self.state.record.rebuild.as_ref().filter(|rebuild| rebuild.prepared && from < end);
-        let rebuild = rebuild.map(|rebuild| rebuild.generation).filter(|_| self.state.open_errors() < OPEN_ERRORS);
+        let rebuild =
+            rebuild.map(|rebuild| rebuild.generation).filter(|_| self.state.open_errors() < OPEN_ERRORS);
         let Some(generation) = rebuild else { return Ok(false) };
         let Some(mut lane) = self.lane((shard, true), from) else { return Ok(false) };
         let was_blocked = lane.failures > 0 && lane.suspects.is_none();
@@ -167,10 +180,14 @@ impl Worker {
             Stride::Culprit(error) => {
                 let event = lane.events.remove(0).stored;
                 let (key, mut note) = (passed::key(position(&event)), None);
-                let skipped = self.context.guard(false, self.context.store.document(&Folder::skips(&name), &key)).await?;
+                let skipped = self
+                    .context
+                    .guard(false, self.context.store.document(&Folder::skips(&name), &key))
+                    .await?;
                 if skipped.is_none() {
                     let body = PassedEvent::new(&event, error.message(), self.now()).stored();
-                    (note, checkpoint.errors) = (Some((Folder::errors(&name, generation), key, body)), checkpoint.errors + 1);
+                    (note, checkpoint.errors) =
+                        (Some((Folder::errors(&name, generation), key, body)), checkpoint.errors + 1);
                     self.context.monitor.count_error(&error);
                 }
                 checkpoint.rebuilt = position(&event);

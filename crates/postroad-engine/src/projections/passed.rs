@@ -56,7 +56,8 @@ impl PassedEvent {
 
     pub(crate) fn stored(&self) -> String {
         let Self { position, tenant, stream, version, name, why, at } = self.clone();
-        serde_json::to_string(&Stored { position, tenant, stream, version, name, why, at: at.into() }).unwrap_or_default()
+        serde_json::to_string(&Stored { position, tenant, stream, version, name, why, at: at.into() })
+            .unwrap_or_default()
     }
 
     pub(super) fn read(body: &str) -> Option<Self> {

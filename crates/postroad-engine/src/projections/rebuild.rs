@@ -5,11 +5,11 @@ use postroad_core::store::{EventWork, Folder, Shadow, Transaction};
 use postroad_core::{Error, Result, faults, hash, limits};
 use tokio::time::Instant;
 
+use super::Definition;
 use super::definition::{position, shard_of};
 use super::fold::{Pass, Work, passes};
 use super::records::{self, IDLE, undo};
 use super::worker::Worker;
-use super::Definition;
 use crate::context::Context;
 use crate::events::log_page;
 use crate::steps::Output;
@@ -59,26 +59,35 @@ impl Worker {
         let Some(rebuild) = &record.rebuild else {
             // A shard divides at any time, but streams can change shards only between equal checkpoints.
             let (now, wanted) = (record.shards, self.definition.shards);
-            let is_level = checkpoints.iter().all(|checkpoint| checkpoint.position == checkpoints[0].position);
+            let is_level =
+                checkpoints.iter().all(|checkpoint| checkpoint.position == checkpoints[0].position);
             let grows = wanted > now && !is_troubled && (wanted.is_multiple_of(now) || is_level);
             return record.litter.first().copied().map(Chore::Tidy).or(grows.then_some(Chore::Grow));
         };
         if !rebuild.prepared {
-            return Some(record.litter.first().copied().map_or(Chore::Prepare(rebuild.generation), Chore::Tidy));
+            return Some(
+                record.litter.first().copied().map_or(Chore::Prepare(rebuild.generation), Chore::Tidy),
+            );
         }
         // The other agents are seldom level at one moment, so the switch applies their last events itself.
-        let slack = |shard: usize| if shard.is_multiple_of(self.definition.shards as usize) { 0 } else { near };
-        let is_ready = checkpoints.iter().enumerate().all(|(shard, checkpoint)| checkpoint.position <= checkpoint.rebuilt + slack(shard))
+        let slack =
+            |shard: usize| if shard.is_multiple_of(self.definition.shards as usize) { 0 } else { near };
+        let is_ready = checkpoints
+            .iter()
+            .enumerate()
+            .all(|(shard, checkpoint)| checkpoint.position <= checkpoint.rebuilt + slack(shard))
             && (!record.inline || is_troubled || head <= state.position() + near);
         (is_ready && state.open_errors() == 0).then_some(Chore::Switch(rebuild.generation))
     }
 
     pub async fn tend(&mut self, head: u64) -> Result<bool> {
-        let chore = self.chore(&self.state, head).filter(|_| self.setback.is_none_or(|(_, at)| at <= Instant::now()));
+        let chore =
+            self.chore(&self.state, head).filter(|_| self.setback.is_none_or(|(_, at)| at <= Instant::now()));
         let Some(chore) = chore else { return Ok(false) };
         let name = &self.definition.name;
         if let Chore::Tidy(generation) = chore
-            && !clear(&self.context, &[Folder::view(name, generation), Folder::errors(name, generation)]).await?
+            && !clear(&self.context, &[Folder::view(name, generation), Folder::errors(name, generation)])
+                .await?
         {
             return Ok(true);
         }
@@ -126,7 +135,10 @@ impl Worker {
                 shadow(work, definition, Shadow::Drop, Some(generation)).await
             }
             Chore::Prepare(generation) => {
-                record.rebuild.iter_mut().for_each(|rebuild| (rebuild.prepared, rebuild.obstacle) = (true, None));
+                record
+                    .rebuild
+                    .iter_mut()
+                    .for_each(|rebuild| (rebuild.prepared, rebuild.obstacle) = (true, None));
                 shadow(work, definition, Shadow::Create, Some(generation)).await
             }
             Chore::Switch(generation) => {
@@ -149,7 +161,12 @@ impl Worker {
     }
 
     /// Applies to the new version all that the old one had and it lacks, so that nobody sees it go back.
-    async fn level(&self, work: &mut dyn EventWork, state: &mut ReaderState, output: &mut Output) -> Result<()> {
+    async fn level(
+        &self,
+        work: &mut dyn EventWork,
+        state: &mut ReaderState,
+        output: &mut Output,
+    ) -> Result<()> {
         let ReaderState { record, checkpoints, .. } = state;
         let is_sound = checkpoints.iter().all(|checkpoint| checkpoint.trouble.is_none());
         let head = if record.inline && is_sound { self.context.head().await? } else { 0 };
@@ -160,9 +177,12 @@ impl Worker {
             let page = log_page(&self.context, after, self.definition.batch).await?;
             after = page.last().map_or(u64::MAX, position);
             let events = Vec::from_iter(page.into_iter().filter_map(|stored| {
-                let (checkpoint, at) = (&checkpoints[shard_of(&stored.stream, record.shards)], position(&stored));
+                let (checkpoint, at) =
+                    (&checkpoints[shard_of(&stored.stream, record.shards)], position(&stored));
                 let is_lacking = checkpoint.rebuilt < at && at <= checkpoint.position.max(head);
-                is_lacking.then(|| self.sift(stored, (at > checkpoint.position).then_some(record.generation))).flatten()
+                is_lacking
+                    .then(|| self.sift(stored, (at > checkpoint.position).then_some(record.generation)))
+                    .flatten()
             }));
             let pass = Pass::new(&self.context, &self.definition, record);
             pass.apply(Work::Open(work), output, &events, None).await.map_err(|failed| failed.error)?;
@@ -173,15 +193,19 @@ impl Worker {
 
     /// Notes why the rebuild cannot go on, or that it can.
     pub async fn set_obstacle(&mut self, error: Option<Error>) -> Result<()> {
-        let (name, text) = (&self.definition.name, error.as_ref().map(|error| limits::error_text(error.message())));
+        let (name, text) =
+            (&self.definition.name, error.as_ref().map(|error| limits::error_text(error.message())));
         if let (Some(error), Some(why)) = (&error, &text) {
             let message = format!("the rebuild of {name:?} cannot go on: {why}");
             self.context.monitor.count_error(error);
             self.context.monitor.report(name, &faults::SWITCH_BLOCKED.error(message));
         }
-        let Some(known) = self.state.record.rebuild.clone().filter(|known| known.obstacle != text) else { return Ok(()) };
+        let Some(known) = self.state.record.rebuild.clone().filter(|known| known.obstacle != text) else {
+            return Ok(());
+        };
         let noted = records::steer(&self.context, name, |state, _| {
-            let same = state.record.rebuild.iter_mut().filter(|rebuild| rebuild.generation == known.generation);
+            let same =
+                state.record.rebuild.iter_mut().filter(|rebuild| rebuild.generation == known.generation);
             same.for_each(|rebuild| rebuild.obstacle.clone_from(&text));
             Ok(None)
         });

@@ -23,9 +23,8 @@ pub(super) type Note = (Folder, Key, String);
 
 pub(super) fn parse(name: &str, rows: &[ReaderRow]) -> Result<Option<ReaderState>> {
     match ReaderState::all(rows).pop() {
-        None if !rows.is_empty() => {
-            Err(faults::UNDECODABLE.error(format!("this build cannot read the record of {name:?}: use a newer one")))
-        }
+        None if !rows.is_empty() => Err(faults::UNDECODABLE
+            .error(format!("this build cannot read the record of {name:?}: use a newer one"))),
         state => Ok(state),
     }
 }
@@ -36,7 +35,8 @@ pub(super) async fn load(context: &Context, name: &str) -> Result<Option<ReaderS
 
 pub(super) fn missing(context: &Context, name: &str) -> Error {
     let store = &context.site.name;
-    faults::NOT_FOUND.error(format!("the store {store:?} has no projection {name:?}: see `postroad projections list`"))
+    faults::NOT_FOUND
+        .error(format!("the store {store:?} has no projection {name:?}: see `postroad projections list`"))
 }
 
 pub(super) fn changed(name: &str) -> Error {
@@ -45,14 +45,23 @@ pub(super) fn changed(name: &str) -> Error {
 
 /// One that is not stored yet. Its generation is random, so that nothing which an earlier one of its name left
 /// behind is taken for its own.
-pub(super) fn fresh(context: &Context, definition: &Definition, position: u64, now: Timestamp) -> ReaderState {
+pub(super) fn fresh(
+    context: &Context,
+    definition: &Definition,
+    position: u64,
+    now: Timestamp,
+) -> ReaderState {
     let mut record = ReaderRecord::new(definition.kind, definition.shards, definition.timeout);
     definition.describe(&mut record);
     record.generation = 1 + context.entropy.node_id().0.rem_euclid(1 << 30);
     record.generations = record.generation;
     let mut checkpoint = Checkpoint::new(now);
     checkpoint.position = position;
-    ReaderState { name: definition.name.clone(), record, checkpoints: vec![checkpoint; definition.shards as usize] }
+    ReaderState {
+        name: definition.name.clone(),
+        record,
+        checkpoints: vec![checkpoint; definition.shards as usize],
+    }
 }
 
 pub(super) fn check_kind(state: &ReaderState, kind: ReaderKind) -> Result<()> {
@@ -68,7 +77,11 @@ pub(super) fn check_kind(state: &ReaderState, kind: ReaderKind) -> Result<()> {
 }
 
 /// Makes sure that its record is there, and says what the code does. If it is new, it begins after `position`.
-pub(super) async fn declare(context: &Context, definition: &Definition, position: u64) -> Result<ReaderState> {
+pub(super) async fn declare(
+    context: &Context,
+    definition: &Definition,
+    position: u64,
+) -> Result<ReaderState> {
     let name = &definition.name;
     for _ in 0..TRIES {
         let Some(state) = load(context, name).await? else {
@@ -84,7 +97,11 @@ pub(super) async fn declare(context: &Context, definition: &Definition, position
         if record == state.record {
             return Ok(state);
         }
-        steer(context, name, |state, _| Ok(definition.describe(&mut state.record)).map(|()| None)).await?;
+        steer(context, name, |state, _| {
+            definition.describe(&mut state.record);
+            Ok(None)
+        })
+        .await?;
     }
     Err(changed(name))
 }
@@ -104,7 +121,11 @@ pub(super) async fn undo<T>(transaction: Box<dyn Transaction>, error: Error) -> 
 }
 
 /// Begins a transaction that has a reader to itself.
-pub(super) async fn alone(context: &Context, name: &str, idle: Duration) -> Result<(Box<dyn Transaction>, ReaderState)> {
+pub(super) async fn alone(
+    context: &Context,
+    name: &str,
+    idle: Duration,
+) -> Result<(Box<dyn Transaction>, ReaderState)> {
     let mut transaction = begin(context).await?;
     let rows = transaction.lock_reader(name, ReaderLock::Alone(idle)).await;
     match rows.and_then(|rows| parse(name, &rows)?.ok_or_else(|| missing(context, name))) {

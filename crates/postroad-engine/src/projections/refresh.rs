@@ -42,7 +42,8 @@ impl Worker {
         let failures = checkpoint.trouble.as_ref().map_or(0, |trouble| trouble.failures);
         self.setback = Some((failures, self.retry_at(failures)));
         self.note(0, checkpoint, None).await?;
-        let message = format!("{} could not be refreshed, {failures} in a row: {}", self.definition, error.message());
+        let message =
+            format!("{} could not be refreshed, {failures} in a row: {}", self.definition, error.message());
         self.context.monitor.report(&name, &faults::VIEW_STALE.error(message));
         Ok(false)
     }
@@ -51,13 +52,14 @@ impl Worker {
         let (context, definition) = (self.context.clone(), self.definition.clone());
         let opening = async move {
             // Not its own lock, since an operator would wait for that as long as a refresh takes.
-            let (mut transaction, idle) = (records::begin(&context).await?, definition.timeout.saturating_add(IDLE));
+            let (mut transaction, idle) =
+                (records::begin(&context).await?, definition.timeout.saturating_add(IDLE));
             transaction.lock_reader(&format!("{}#", definition.name), ReaderLock::Batch(idle)).await?;
             Ok(transaction)
         };
         let (mut lazy, mut output) = (maybe_done(opening.boxed()), Output::default());
         let pass = Pass::new(&self.context, &self.definition, &self.state.record);
-        if let Err(error) = pass.call(0, Work::Lazy(&mut lazy), &mut output, &[]).await {
+        if let Err(error) = pass.call(0, &mut Work::Lazy(&mut lazy), &mut output, &[]).await {
             return Err(blame(lazy, Failed { suspects: 0..0, error }).await);
         }
         let mut checkpoint = self.state.checkpoints[0].clone();

@@ -32,7 +32,8 @@ impl Definition {
     /// Its stores, but for those whose tenants are all disabled. The main one is the last.
     fn sites(&self, context: &Context) -> Vec<Arc<Site>> {
         let register = context.directory.register();
-        let guests = register.guests.values().filter(|site| site.is_ancillary() || register.active.contains(&site.id));
+        let guests =
+            register.guests.values().filter(|site| site.is_ancillary() || register.active.contains(&site.id));
         guests.chain([&context.directory.main]).filter(|site| self.runs_in(context, site)).cloned().collect()
     }
 
@@ -74,10 +75,15 @@ pub(super) fn place_of<'a>(uri: &'a str, name: &str) -> Option<(u32, Option<&'a 
 /// Stores the records of the app's readers. Those in other stores than the main one can wait for their agents.
 pub(crate) async fn declare_all(main: &Arc<Context>) -> Result<()> {
     for definition in &main.wiring.events.readers {
-        let is_due_everywhere = definition.start == Start::Now && records::load(main, &definition.name).await?.is_none();
-        for site in definition.sites(main).iter().filter(|site| is_due_everywhere || site.location().is_none()) {
+        let is_due_everywhere =
+            definition.start == Start::Now && records::load(main, &definition.name).await?.is_none();
+        for site in
+            definition.sites(main).iter().filter(|site| is_due_everywhere || site.location().is_none())
+        {
             match async { definition.declare(&*main.at(site).await?, true).await }.await {
-                Err(error) if !site.is_main() && error.is_transient() => main.monitor.report(&site.name, &error),
+                Err(error) if !site.is_main() && error.is_transient() => {
+                    main.monitor.report(&site.name, &error)
+                }
                 declared => drop(declared?),
             }
         }
@@ -97,7 +103,10 @@ pub(crate) async fn run(lease: Lease) -> crate::Result {
             let worker = match worker.take().filter(|worker| !worker.context.site.retired.is_cancelled()) {
                 Some(known) => worker.insert(known),
                 None => {
-                    let gone = || faults::STORE_UNAVAILABLE.error(format!("the store of {:?} is not listed", lease.uri()));
+                    let gone = || {
+                        faults::STORE_UNAVAILABLE
+                            .error(format!("the store of {:?} is not listed", lease.uri()))
+                    };
                     let context = main.at(&main.directory.find(store).await?.ok_or_else(gone)?).await?;
                     worker.insert(Worker::start(context, definition, index, Some(lease.clone())).await?)
                 }
@@ -137,7 +146,9 @@ pub(crate) async fn drive(context: &Arc<Context>) -> Result<bool> {
             let mut worker = Worker::start(context.clone(), definition, index, None).await?;
             let before = worker.state.clone();
             while worker.turn().await? {}
-            let progress = |state: &ReaderState| Vec::from_iter(state.checkpoints.iter().map(|c| (c.position, c.rebuilt)));
+            let progress = |state: &ReaderState| {
+                Vec::from_iter(state.checkpoints.iter().map(|c| (c.position, c.rebuilt)))
+            };
             moved |= progress(&before) != progress(&worker.state) || before.record != worker.state.record;
         }
     }
@@ -151,7 +162,10 @@ pub(crate) async fn until_idle(main: &Arc<Context>) -> Result<Vec<(u64, u64)>> {
     for definition in main.wiring.events.readers.iter().filter(|_| has_agents) {
         for site in definition.sites(main) {
             while !main.stopping.is_cancelled() && !site.retired.is_cancelled() {
-                match async { statuses(&*main.at(&site).await?, Some(&definition.name)).await }.await.map(|mut all| all.pop()) {
+                match async { statuses(&*main.at(&site).await?, Some(&definition.name)).await }
+                    .await
+                    .map(|mut all| all.pop())
+                {
                     Ok(Some(status))
                         if status.state > ProjectionState::Behind
                             || status.state == ProjectionState::Current

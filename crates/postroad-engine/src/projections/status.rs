@@ -104,7 +104,8 @@ impl ProjectionStatus {
     fn new(state: ReaderState, store: &str, head: u64, next: Option<Timestamp>, now: Timestamp) -> Self {
         let (ReaderState { record, checkpoints, .. }, position) = (&state, state.position());
         let (of, first) = (record.kind, &checkpoints[0]);
-        let troubled = checkpoints.iter().filter(|checkpoint| checkpoint.trouble.is_some()).min_by_key(|c| c.position);
+        let troubled =
+            checkpoints.iter().filter(|checkpoint| checkpoint.trouble.is_some()).min_by_key(|c| c.position);
         let trouble = troubled.and_then(|checkpoint| checkpoint.trouble.clone());
         let (lag, delay) = next.map_or_else(Default::default, |next| (head - position, now.since(next)));
         let hindmost = checkpoints.iter().filter(|checkpoint| checkpoint.position == position);
@@ -134,7 +135,9 @@ impl ProjectionStatus {
             kind: of.as_str(),
             state: match () {
                 () if record.paused => ProjectionState::Paused,
-                () if trouble.is_some() || waited > record.timeout.saturating_add(GRACE) => ProjectionState::Stuck,
+                () if trouble.is_some() || waited > record.timeout.saturating_add(GRACE) => {
+                    ProjectionState::Stuck
+                }
                 () if is_behind => ProjectionState::Behind,
                 () => ProjectionState::Current,
             },
@@ -163,20 +166,30 @@ impl ProjectionStatus {
         if self.state == ProjectionState::Stuck {
             let fault = match self.of {
                 ReaderKind::Materialized => faults::VIEW_STALE,
-                ReaderKind::Capture => self.fault.filter(|fault| fault.subsystem() == faults::WAL_HELD.subsystem()).unwrap_or(faults::CAPTURE_INTERRUPTED),
+                ReaderKind::Capture => self
+                    .fault
+                    .filter(|fault| fault.subsystem() == faults::WAL_HELD.subsystem())
+                    .unwrap_or(faults::CAPTURE_INTERRUPTED),
                 _ => faults::PROJECTION_STUCK,
             };
             found.push(fault.error(match (&self.error, self.failing_at) {
                 (Some(error), Some(at)) => format!("{it} fails at position {at}, with {lag} to go: {error}"),
                 (Some(error), None) => format!("{it} has failed, {} in a row: {error}", self.failures),
                 (None, _) if self.of.follows() => {
-                    format!("{it} has not moved for {}, with {lag} to go: does anything run it?", seconds(self.still.min(self.delay)))
+                    format!(
+                        "{it} has not moved for {}, with {lag} to go: does anything run it?",
+                        seconds(self.still.min(self.delay))
+                    )
                 }
                 (None, _) => format!("{it} has not moved for {}: does anything run it?", seconds(self.still)),
             }));
         }
-        if self.state == ProjectionState::Behind && threshold.is_some_and(|threshold| self.delay > threshold) {
-            found.push(faults::PROJECTION_BEHIND.error(format!("{it} moves, but is {} behind, with {lag} to go", seconds(self.delay))));
+        if self.state == ProjectionState::Behind && threshold.is_some_and(|threshold| self.delay > threshold)
+        {
+            found.push(
+                faults::PROJECTION_BEHIND
+                    .error(format!("{it} moves, but is {} behind, with {lag} to go", seconds(self.delay))),
+            );
         }
         if let Some(rebuild) = self.rebuild.as_ref().filter(|rebuild| rebuild.is_blocked()) {
             let errors = || format!("it could not apply {} of its events", rebuild.open_errors);
@@ -184,7 +197,10 @@ impl ProjectionStatus {
             found.push(faults::SWITCH_BLOCKED.error(format!("the rebuild of {it} will not switch: {why}")));
         }
         if let Some(held) = self.held_wal.filter(|held| *held > MUCH_WAL) {
-            found.push(faults::WAL_HELD.error(format!("the slot of {it} holds {} MiB of its source's log", held >> 20)));
+            found.push(
+                faults::WAL_HELD
+                    .error(format!("the slot of {it} holds {} MiB of its source's log", held >> 20)),
+            );
         }
         found
     }
@@ -199,6 +215,9 @@ impl ProjectionStatus {
             (Gauge::Staleness, self.staleness.map(|staleness| staleness.as_secs_f64())),
             (Gauge::HeldWal, self.held_wal.map(|held| held as f64)),
         ];
-        readings.into_iter().filter_map(|(gauge, value)| Some((gauge, vec![self.name.clone()], value?))).collect()
+        readings
+            .into_iter()
+            .filter_map(|(gauge, value)| Some((gauge, vec![self.name.clone()], value?)))
+            .collect()
     }
 }

@@ -15,7 +15,10 @@ use crate::events::log_page;
 use crate::steps::Output;
 
 impl ProjectionHandle {
-    async fn steer(&self, change: impl FnMut(&mut ReaderState, Timestamp) -> Result<Option<Note>> + Send) -> Result<()> {
+    async fn steer(
+        &self,
+        change: impl FnMut(&mut ReaderState, Timestamp) -> Result<Option<Note>> + Send,
+    ) -> Result<()> {
         let (context, name) = self.place().await?;
         let steered = Box::pin(records::steer(&context, &name, change)).await;
         steered.inspect_err(|error| context.monitor.count_error(error))
@@ -44,9 +47,15 @@ impl ProjectionHandle {
     /// and does not count it as an error.
     pub async fn skip(&self, position: u64, why: &str) -> Result<PassedEvent> {
         let shard_at = |state: &ReaderState| {
-            let fails = |c: &postroad_core::readers::Checkpoint| c.trouble.is_some() && c.position + 1 == position;
+            let fails =
+                |c: &postroad_core::readers::Checkpoint| c.trouble.is_some() && c.position + 1 == position;
             let shard = state.checkpoints.iter().position(fails).filter(|_| state.record.kind.follows());
-            shard.ok_or_else(|| unfit(state, &format!("is not failing at position {position}: see `postroad projections list`")))
+            shard.ok_or_else(|| {
+                unfit(
+                    state,
+                    &format!("is not failing at position {position}: see `postroad projections list`"),
+                )
+            })
         };
         let (context, name) = self.place().await?;
         shard_at(&records::load(&context, &name).await?.ok_or_else(|| records::missing(&context, &name))?)?;
@@ -106,11 +115,17 @@ impl ProjectionHandle {
         let (context, name) = self.place().await?;
         let state = records::load(&context, &name).await?.ok_or_else(|| records::missing(&context, &name))?;
         if state.record.kind == ReaderKind::Capture {
-            return Err(unfit(&state, "has a slot in its source: remove both with `postroad capture --remove`"));
+            return Err(unfit(
+                &state,
+                "has a slot in its source: remove both with `postroad capture --remove`",
+            ));
         }
         let board = context.main().store.board(name.rsplit_once('/').unwrap_or_default().0, None).await?;
         if board.agents.keys().chain(board.leases.keys()).any(|uri| place_of(uri, &name).is_some()) {
-            return Err(unfit(&state, "would begin again from the first event: first deploy its app without it"));
+            return Err(unfit(
+                &state,
+                "would begin again from the first event: first deploy its app without it",
+            ));
         }
         Box::pin(remove(&context, &name)).await
     }
@@ -119,7 +134,12 @@ impl ProjectionHandle {
 pub(super) async fn remove(context: &Context, name: &str) -> Result<()> {
     let (mut transaction, ReaderState { record, .. }) = records::alone(context, name, IDLE).await?;
     let mut folders = vec![Folder::skips(name)];
-    for generation in record.litter.into_iter().chain(record.rebuild.map(|rebuild| rebuild.generation)).chain([record.generation]) {
+    for generation in record
+        .litter
+        .into_iter()
+        .chain(record.rebuild.map(|rebuild| rebuild.generation))
+        .chain([record.generation])
+    {
         folders.extend([Folder::view(name, generation), Folder::errors(name, generation)]);
         transaction.shadow(Shadow::Drop, shadow_id(name, generation), &[]).await?;
     }

@@ -31,10 +31,9 @@ impl Tap {
         Ok(Self(worker))
     }
 
-    /// Fences out whoever had it before.
-    pub async fn take(&mut self) -> Result<()> {
-        self.0.reload().await?;
-        self.0.note(0, self.checkpoint(), None).await
+    /// Whether nobody has stored a position of late.
+    pub fn is_still(&self) -> bool {
+        self.0.now().since(self.checkpoint().moved) > Self::PULSE * 2
     }
 
     fn checkpoint(&self) -> Checkpoint {
@@ -65,7 +64,12 @@ impl Tap {
 
     /// Sends the messages and stores the position, or does neither. It fails with `CONFLICT` once the capture has been
     /// taken over or steered, and with `QUEUE_FULL` while a queue is at its limit.
-    pub async fn commit(&mut self, messages: Vec<Outgoing>, publish: bool, position: SourcePosition) -> Result<()> {
+    pub async fn commit(
+        &mut self,
+        messages: Vec<Outgoing>,
+        publish: bool,
+        position: SourcePosition,
+    ) -> Result<()> {
         let (context, count, mut output) = (self.0.context.clone(), messages.len(), Output::default());
         messages.into_iter().for_each(|message| _ = output.post(&context, message, publish));
         context.site.limits.admit(&context, &output.effects.letters).await?;
@@ -78,11 +82,14 @@ impl Tap {
         Ok(())
     }
 
-    /// Notes how much log the slot holds while the position stays, and the reason if that is a failure.
+    /// Notes how much log the slot holds while the position stays, and the reason if that is a failure. It fences
+    /// out any other hold.
     pub async fn stand(&mut self, error: Option<&Error>, held: Option<u64>) -> Result<()> {
         self.0.reload().await?;
         let mut checkpoint = self.checkpoint();
-        error.iter().for_each(|error| checkpoint.fail(error.fault().id(), limits::error_text(error.message()), self.0.now()));
+        error.iter().for_each(|error| {
+            checkpoint.fail(error.fault().id(), limits::error_text(error.message()), self.0.now())
+        });
         checkpoint.source.iter_mut().for_each(|source| source.held = held.unwrap_or(source.held));
         self.0.note(0, checkpoint, None).await
     }
@@ -90,7 +97,8 @@ impl Tap {
     /// The position of a capture, without making a record for it.
     pub async fn find(bus: &Bus, name: &str) -> Result<Option<SourcePosition>> {
         let (context, name) = (bus.0.current().await?, stored_name(name));
-        let mut state = records::load(&context, &name).await?.ok_or_else(|| records::missing(&context, &name))?;
+        let mut state =
+            records::load(&context, &name).await?.ok_or_else(|| records::missing(&context, &name))?;
         records::check_kind(&state, ReaderKind::Capture)?;
         Ok(state.checkpoints[0].source.take())
     }

@@ -14,7 +14,7 @@ use super::builders::options;
 use super::handler::Erased;
 use super::{Definition, Fold};
 use crate::events::names;
-use crate::{Codec, Event, Json, Message, Result};
+use crate::{Event, Json, Message, Result};
 
 type Change<V> = Box<dyn Fn(&mut Option<V>, &Event) + Send>;
 /// Gives the keys that an event concerns, and what it does to each of their documents.
@@ -55,7 +55,9 @@ impl<V: Default + Serialize + DeserializeOwned + Send + 'static> View<V> {
         keys: impl Fn(&E, &Event) -> K + Send + Sync + 'static,
         evolve: impl Fn(&mut V, &E, &Event) + Send + Sync + 'static,
     ) -> Self {
-        self.rule(keys, move |document, content, event| evolve(document.get_or_insert_default(), content, event))
+        self.rule(keys, move |document, content, event| {
+            evolve(document.get_or_insert_default(), content, event)
+        })
     }
 
     /// An event of this type removes the document whose key is its stream's name.
@@ -94,13 +96,19 @@ impl<V: Default + Serialize + DeserializeOwned + Send + 'static> View<V> {
         let Self(mut definition, rules) = self;
         let names = Vec::from_iter(rules.iter().map(|(name, _)| *name));
         if !names.is_empty() {
-            definition.add(Erased::new(names, true, rules, |rules, events, fold| Ok(Box::pin(apply(rules, events, fold)))));
+            definition.add(Erased::new(names, true, rules, |rules, events, fold| {
+                Ok(Box::pin(apply(rules, events, fold)))
+            }));
         }
         definition
     }
 }
 
-async fn apply<V: Serialize + DeserializeOwned>(rules: &Rules<V>, events: &[Event], mut fold: Fold<'_>) -> Result {
+async fn apply<V: Serialize + DeserializeOwned>(
+    rules: &Rules<V>,
+    events: &[Event],
+    mut fold: Fold<'_>,
+) -> Result {
     let (mut changes, mut places) = (Vec::new(), BTreeMap::<Key, usize>::new());
     for event in events {
         let rule = event.names().find_map(|name| rules.iter().find(|(own, _)| *own == name));
@@ -136,8 +144,9 @@ async fn apply<V: Serialize + DeserializeOwned>(rules: &Rules<V>, events: &[Even
 }
 
 pub(super) fn document<V: DeserializeOwned>((_, key): &Key, body: &str) -> postroad_core::Result<V> {
-    <Json as Codec<V>>::decode(body.as_bytes(), postroad_core::Meta::JSON).map_err(|error| {
-        faults::UNDECODABLE.error(format!("the document {key:?} does not fit its type, so rebuild its view: {error}"))
+    serde_json::from_str(body).map_err(|error| {
+        faults::UNDECODABLE
+            .error(format!("the document {key:?} does not fit its type, so rebuild its view: {error}"))
     })
 }
 

@@ -64,7 +64,8 @@ impl Worker {
 
     pub async fn reload(&mut self) -> Result<()> {
         let name = &self.definition.name;
-        let state = records::load(&self.context, name).await?.ok_or_else(|| records::missing(&self.context, name))?;
+        let state =
+            records::load(&self.context, name).await?.ok_or_else(|| records::missing(&self.context, name))?;
         records::check_kind(&state, self.definition.kind)?;
         self.read = (records::now(&self.context).await?, Instant::now());
         // Anything but its own note of an obstacle is a reason to try again at once.
@@ -128,7 +129,8 @@ impl Worker {
 
     fn watches_others(&self) -> bool {
         let record = &self.state.record;
-        let waits = record.rebuild.is_some() && self.state.open_errors() == 0 || record.shards < self.definition.shards;
+        let waits = record.rebuild.is_some() && self.state.open_errors() == 0
+            || record.shards < self.definition.shards;
         self.index == 0 && record.shards > 1 && !record.paused && waits
     }
 

@@ -191,7 +191,8 @@ async fn roll_back(step: &mut Step, mut failure: Failure) -> Failure {
     if failure.fault == faults::STEP_FAILED {
         // The errors of our own calls that say more than that a handler failed keep their names.
         use faults::{CONFLICT, EVENT_UNREADABLE, HISTORY_UNREACHABLE, INLINE_FAILED, VERSION_CONFLICT};
-        let (bugs, waits) = ([faults::NESTED_WRITE, faults::WRONG_DATABASE], [EVENT_UNREADABLE, HISTORY_UNREACHABLE]);
+        let (bugs, waits) =
+            ([faults::NESTED_WRITE, faults::WRONG_DATABASE], [EVENT_UNREADABLE, HISTORY_UNREACHABLE]);
         let kept = [&bugs[..], &waits, &[CONFLICT, VERSION_CONFLICT, INLINE_FAILED]].concat();
         let named = failure.downcast_ref::<Error>().map(Error::fault).filter(|fault| kept.contains(fault));
         failure.fault = named.unwrap_or(if outage { faults::STORE_UNAVAILABLE } else { failure.fault });

@@ -93,7 +93,9 @@ impl Failure {
     /// ours, the rollback fails too.
     pub(crate) fn reported_outage(&self) -> Option<&'static Fault> {
         let reported = self.downcast_ref::<sqlx::Error>().filter(|error| error.as_database_error().is_some());
-        reported.map(postroad_stores::classify).filter(|fault| [faults::STORE_UNAVAILABLE, faults::STORE_FULL].contains(fault))
+        reported
+            .map(postroad_stores::classify)
+            .filter(|fault| [faults::STORE_UNAVAILABLE, faults::STORE_FULL].contains(fault))
     }
 
     /// Whether the database asked for the transaction to be run again.

@@ -37,7 +37,16 @@ impl Step {
         held: (NodeId, Arc<[Receipt]>),
     ) -> Self {
         let (transaction, broken, output) = Default::default();
-        Self { context: context.clone(), deliveries, batch, held, transaction, kept_waiting: false, broken, output }
+        Self {
+            context: context.clone(),
+            deliveries,
+            batch,
+            held,
+            transaction,
+            kept_waiting: false,
+            broken,
+            output,
+        }
     }
 
     pub(crate) fn transaction(&mut self) -> &mut Option<Box<dyn Transaction>> {
@@ -184,7 +193,10 @@ impl Context {
     }
 }
 
-pub(crate) fn connection_of<C: 'static>(transaction: &mut dyn EventWork, kind: StoreKind) -> Result<&mut C, Error> {
+pub(crate) fn connection_of<C: 'static>(
+    transaction: &mut dyn EventWork,
+    kind: StoreKind,
+) -> Result<&mut C, Error> {
     transaction.connection().downcast_mut().ok_or_else(|| {
         let wanted = type_name::<C>().rsplit("::").next().unwrap_or_default();
         faults::WRONG_DATABASE.error(format!("the code asked for a {wanted}, and the store is {kind:?}"))

@@ -14,7 +14,8 @@ use super::text::shortened;
 use crate::operations::audit::{Operator, log};
 
 /// The last words of the commands that only read.
-const READING: [&str; 17] = [
+const READING: [&str; 18] = [
+    "read",
     "list",
     "show",
     "status",
@@ -34,7 +35,7 @@ const READING: [&str; 17] = [
     "help",
 ];
 /// Those that change something only with a flag, and the flags with which any other does not.
-const ONLY_WITH: [(&str, &str); 2] = [("doctor", "fix"), ("log", "clear")];
+const ONLY_WITH: [(&str, &str); 3] = [("capture", "remove"), ("doctor", "fix"), ("log", "clear")];
 const NOT_WITH: [&str; 3] = ["dry_run", "check", "print"];
 /// These work where there is no log yet, or none that they may write.
 const ANYHOW: [&str; 5] = ["send", "migrate", "tenants add", "tokens repair", "doctor"];
@@ -133,7 +134,8 @@ impl Audited {
         let mut arguments = Map::new();
         for name in names.iter().copied().filter(|name| is_given(name) && *name != "yes") {
             let shown = |value: &std::ffi::OsStr| match value.to_string_lossy() {
-                url if matches!(name, "url" | "election") => without_secrets(&url),
+                url if matches!(name, "url" | "election" | "source") => without_secrets(&url),
+                url if matches!(name, "from" | "to") && url.contains("://") => without_secrets(&url),
                 url if name == "in" => StoreOptions::new(&*url).to_string(),
                 text => limits::error_text(&text),
             };

@@ -203,3 +203,21 @@ impl Table {
         }
     }
 }
+
+/// Ctrl-C or SIGTERM. It listens from when it is called.
+#[cfg(all(unix, any(feature = "dashboard", feature = "capture")))]
+pub(super) fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+#[cfg(all(not(unix), any(feature = "dashboard", feature = "capture")))]
+pub(super) fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    Ok(async { drop(tokio::signal::ctrl_c().await) })
+}

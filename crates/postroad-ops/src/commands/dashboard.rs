@@ -9,7 +9,7 @@ use postroad_engine::Bus;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use super::console::{Console, Result, Stop, print, print_json, say};
+use super::console::{Console, Result, Stop, print, print_json, say, stop_signal};
 use crate::dashboard::Dashboard;
 
 /// Never an argument, which every user of the machine can read.
@@ -61,7 +61,7 @@ impl Serve {
             self.allow_host.into_iter().fold(dashboard, Dashboard::allow_host).router_on(self.listen)?;
         let failed = |error| Stop::Failed(format!("cannot serve on {}: {error}; see --listen", self.listen));
         let (listener, stop) =
-            (TcpListener::bind(self.listen).await.map_err(failed)?, stop().map_err(failed)?);
+            (TcpListener::bind(self.listen).await.map_err(failed)?, stop_signal().map_err(failed)?);
         let url = format!("http://{}/", listener.local_addr().map_err(failed)?);
         say(format!("serving the dashboard of {} until Ctrl-C", console.place()));
         if console.json { print_json(&serde_json::json!({ "url": url })) } else { print(url) }?;
@@ -77,22 +77,4 @@ impl Serve {
             () = impatient => Ok(()),
         }
     }
-}
-
-/// It listens from when it is called.
-#[cfg(unix)]
-fn stop() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-fn stop() -> std::io::Result<impl Future<Output = ()>> {
-    Ok(async { drop(tokio::signal::ctrl_c().await) })
 }

@@ -83,7 +83,7 @@ pub(crate) enum Body {
 }
 
 impl Body {
-    fn new(bytes: Vec<u8>, content_type: &str) -> Self {
+    pub(crate) fn new(bytes: Vec<u8>, content_type: &str) -> Self {
         let text = match String::from_utf8(bytes) {
             Ok(text) => text,
             Err(binary) => {

@@ -13,6 +13,8 @@ use super::text::counted;
 
 /// The version that brought the register of tenants.
 const REGISTER: i64 = 4;
+/// The version that brought events.
+const EVENTS: i64 = 7;
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Migrate {
@@ -22,7 +24,7 @@ pub(super) struct Migrate {
     /// Change nothing, and print the SQL of one store's pending migrations
     #[arg(long, conflicts_with = "to")]
     print: bool,
-    /// Go up or down to this version; 0 removes Postroad's tables, and every message with them
+    /// Go up or down to this version; 0 removes Postroad's tables, and every message and event with them
     #[arg(long, value_name = "VERSION", value_parser = clap::value_parser!(i64).range(0..))]
     to: Option<i64>,
     /// Do not ask before rolling back
@@ -103,7 +105,11 @@ impl Migrate {
                 return Err(Stop::Failed(why));
             }
             if down {
-                let lost = if to == 0 { "every message" } else { "what only later versions hold" };
+                let lost = match to {
+                    0 => "every message and event",
+                    ..EVENTS => "every event, and what else only later versions hold",
+                    _ => "what only later versions hold",
+                };
                 let also = if guests.is_empty() {
                     String::new()
                 } else {

@@ -1,10 +1,12 @@
 //! The command line: its arguments, and which file runs each command.
 //!
-//! Only `send`, `tenants add` and `migrate` create or migrate a store. All output goes through [`Console`].
+//! Only `send`, `capture`, `tenants add` and `migrate` create or migrate a store. All output goes through [`Console`].
 
 mod audit;
 mod bench;
 mod bulk;
+#[cfg(feature = "capture")]
+mod capture;
 mod check;
 pub(crate) mod cluster;
 pub(crate) mod console;
@@ -12,6 +14,7 @@ pub(crate) mod console;
 mod dashboard;
 mod dlq;
 pub(crate) mod doctor;
+mod events;
 mod explain;
 mod given;
 mod groups;
@@ -22,6 +25,7 @@ mod messages;
 mod migrate;
 mod peek;
 mod place;
+mod projections;
 mod queues;
 mod removals;
 pub(crate) mod schedules;
@@ -142,6 +146,9 @@ struct Parsed {
 enum Action {
     /// Send each record of a CSV, JSON Lines or JSON file as a message: all of them, or none
     Send(Box<send::SendFile>),
+    /// Send each change to PostgreSQL tables as a message, until Ctrl-C
+    #[cfg(feature = "capture")]
+    Capture(Box<capture::Run>),
     #[command(flatten)]
     Operate(Operation),
     /// Add, list, disable or remove tenants
@@ -207,6 +214,12 @@ enum Operation {
     /// List, pause, resume, trigger or remove schedules
     #[command(subcommand)]
     Schedules(schedules::Schedules),
+    /// Read or archive events
+    #[command(subcommand)]
+    Events(events::Events),
+    /// List, rebuild, pause or resume projections, or skip an event
+    #[command(subcommand)]
+    Projections(projections::Projections),
     /// List the nodes, show their log, or drain one
     Nodes(cluster::nodes::Nodes),
     /// List, pin, pause or resume agents, or ask why one is where it is
@@ -250,6 +263,8 @@ impl Action {
     async fn run(self, console: &Console, place: &Place, app: Option<App>) -> Result {
         match self {
             Self::Send(send) => send.run(console).await,
+            #[cfg(feature = "capture")]
+            Self::Capture(capture) => capture.run(console).await,
             Self::Operate(operation) => operation.open_and_run(console, place).await,
             Self::Tenants(tenants) => tenants.run(console).await,
             Self::Tokens(tokens) => tokens.run(console).await,
@@ -269,7 +284,16 @@ impl Operation {
         use Operation::*;
         matches!(
             self,
-            Status | Peek(_) | Dlq(_) | Groups(_) | Removals(_) | Sagas(_) | Workflows(_) | Schedules(_)
+            Status
+                | Peek(_)
+                | Dlq(_)
+                | Groups(_)
+                | Removals(_)
+                | Sagas(_)
+                | Workflows(_)
+                | Schedules(_)
+                | Events(_)
+                | Projections(_)
         )
     }
 
@@ -310,6 +334,8 @@ impl Operation {
             Self::Sagas(sagas) => sagas.run(console, bus).await,
             Self::Workflows(workflows) => workflows.run(console, bus).await,
             Self::Schedules(schedules) => schedules.run(console, bus).await,
+            Self::Events(events) => events.run(console, bus).await,
+            Self::Projections(projections) => projections.run(console, bus).await,
             Self::Nodes(nodes) => nodes.run(console, store).await,
             Self::Agents(agents) => agents.run(console, store).await,
             Self::Advice(apps) => cluster::advice::run(console, store, apps).await,

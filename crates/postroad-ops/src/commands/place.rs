@@ -8,7 +8,7 @@ use postroad_stores::StoreOptions;
 use super::console::{Result, say};
 
 /// The commands that can work in a tenant store.
-const COMMANDS: [&str; 14] = [
+const COMMANDS: [&str; 16] = [
     "doctor",
     "why",
     "trace",
@@ -22,6 +22,8 @@ const COMMANDS: [&str; 14] = [
     "sagas",
     "workflows",
     "schedules",
+    "events",
+    "projections",
     "migrate",
 ];
 

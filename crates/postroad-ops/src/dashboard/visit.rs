@@ -207,12 +207,12 @@ impl Visit {
     pub fn tone(&self, state: &str) -> &'static str {
         match state {
             "active" | "running" | "completed" | "handled" | "member" | "done" | "ended" | "joined"
-            | "elected" => "good",
+            | "elected" | "current" => "good",
             "paused" | "queue-paused" | "type-paused" | "disabled" | "parked" | "compensating"
             | "draining" | "stopping" | "cancelling" | "group-paused" | "retrying" => "warn",
-            "dead" | "failed" | "failing" | "evicted" | "abandoned" => "bad",
+            "dead" | "failed" | "failing" | "evicted" | "abandoned" | "stuck" => "bad",
             "ready" | "queued" | "claimed" | "leader" | "starting" | "open" | "sealed" | "limited"
-            | "moving" | "moved" => "busy",
+            | "moving" | "moved" | "behind" => "busy",
             "scheduled" | "not-due" | "compensated" => "calm",
             _ => "plain",
         }

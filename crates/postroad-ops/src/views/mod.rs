@@ -9,6 +9,7 @@ pub(crate) mod groups;
 pub(crate) mod instances;
 pub(crate) mod limits;
 pub(crate) mod nodes;
+pub(crate) mod projections;
 pub(crate) mod schedules;
 pub(crate) mod status;
 pub(crate) mod tenants;

@@ -45,22 +45,37 @@ pub(super) fn page<T>(all: impl Iterator<Item = T>, size: impl Fn(&T) -> usize) 
 
 impl EventTables {
     pub fn rows_of(&self, name: &str) -> Vec<ReaderRow> {
-        self.readers.range((name.into(), RECORD)..=(name.into(), i64::MAX)).map(|(_, row)| row.clone()).collect()
+        self.readers
+            .range((name.into(), RECORD)..=(name.into(), i64::MAX))
+            .map(|(_, row)| row.clone())
+            .collect()
     }
 
-    fn in_folder<'a>(&'a self, folder: &'a Folder, from: &Key) -> impl Iterator<Item = (&'a Key, &'a String)> + use<'a> {
+    fn in_folder<'a>(
+        &'a self,
+        folder: &'a Folder,
+        from: &Key,
+    ) -> impl Iterator<Item = (&'a Key, &'a String)> + use<'a> {
         let all = self.documents.range((folder.clone(), from.clone())..);
         all.map_while(move |((within, key), body)| (within == folder).then_some((key, body)))
     }
 
     fn segment(&self, position: u64) -> Option<&Segment> {
-        self.segments.range(position..).map(|(_, segment)| segment).next().filter(|segment| segment.first <= position)
+        self.segments
+            .range(position..)
+            .map(|(_, segment)| segment)
+            .next()
+            .filter(|segment| segment.first <= position)
     }
 }
 
 #[async_trait]
 impl Events for Memory {
-    async fn append(&self, appends: &[Appending], within: Option<&mut AnyConnection>) -> Result<Vec<Written>> {
+    async fn append(
+        &self,
+        appends: &[Appending],
+        within: Option<&mut AnyConnection>,
+    ) -> Result<Vec<Written>> {
         alone(within)?;
         self.call(|tables| {
             let mut overlay = Overlay::default();
@@ -107,12 +122,17 @@ impl Events for Memory {
 
     async fn readers(&self, name: Option<&str>) -> Result<Vec<ReaderRow>> {
         let all = |tables: &EventTables| tables.readers.values().cloned().collect();
-        self.call(|tables| Ok(name.map_or_else(|| all(&tables.events), |name| tables.events.rows_of(name)))).await
+        self.call(|tables| Ok(name.map_or_else(|| all(&tables.events), |name| tables.events.rows_of(name))))
+            .await
     }
 
     async fn documents(&self, folder: &Folder, from: &Key, limit: usize) -> Result<Vec<(Key, String)>> {
         self.call(|tables| {
-            let all = tables.events.in_folder(folder, from).take(limit).map(|(key, body)| (key.clone(), body.clone()));
+            let all = tables
+                .events
+                .in_folder(folder, from)
+                .take(limit)
+                .map(|(key, body)| (key.clone(), body.clone()));
             Ok(page(all, |(_, body)| body.len()))
         })
         .await

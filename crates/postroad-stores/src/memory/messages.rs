@@ -38,7 +38,11 @@ pub(super) struct MemoryTransaction {
 
 impl MemoryTransaction {
     pub fn begin(store: &Memory) -> Box<Self> {
-        Box::new(Self { store: store.clone(), connection: MemoryConnection::default(), overlay: Overlay::default() })
+        Box::new(Self {
+            store: store.clone(),
+            connection: MemoryConnection::default(),
+            overlay: Overlay::default(),
+        })
     }
 }
 

@@ -34,8 +34,11 @@ impl Overlay {
     pub fn append(&mut self, tables: &Tables, appends: &[Appending]) -> Result<Vec<Written>> {
         let locked = self.seen_streams.clone();
         appends.iter().for_each(|append| _ = self.lock(&tables.events, append.stream.id()));
-        let is_seen = |id: &MessageId| tables.events.ids.contains(id) || self.events.iter().any(|own| own.fact.id == *id);
-        let (seen, mut heads) = (appends.iter().flat_map(Appending::given_ids).filter(is_seen).collect(), self.heads.clone());
+        let is_seen = |id: &MessageId| {
+            tables.events.ids.contains(id) || self.events.iter().any(|own| own.fact.id == *id)
+        };
+        let (seen, mut heads) =
+            (appends.iter().flat_map(Appending::given_ids).filter(is_seen).collect(), self.heads.clone());
         let written = plan(appends, &mut heads, seen, tables.now).inspect_err(|_| {
             // The appender will read them again, and may see more.
             self.heads.retain(|id, _| locked.contains_key(id));
@@ -51,7 +54,9 @@ impl Overlay {
         let version = self.heads.get(&id).or(tables.streams.get(&id)).map_or(0, |head| head.version);
         let seen = self.seen_streams.get(&id).copied().unwrap_or(u64::MAX);
         let stored = tables.positions.range((id, after.saturating_add(1))..=(id, u64::MAX));
-        let stored = stored.filter_map(|(_, position)| tables.log.get(position)).take_while(|event| event.version <= seen);
+        let stored = stored
+            .filter_map(|(_, position)| tables.log.get(position))
+            .take_while(|event| event.version <= seen);
         let own = self.events.iter().filter(|event| event.stream == *stream && event.version > after);
         let all = stored.chain(own).take_while(|event| event.version - after <= limit as u64);
         StreamPage { version, events: page(all.cloned(), |event| event.fact.size()) }
@@ -64,8 +69,14 @@ impl Overlay {
 
     pub fn check(&self, tables: &Tables) -> Result<()> {
         let EventTables { streams, readers, documents, .. } = &tables.events;
-        let stands = self.seen_streams.iter().all(|(id, seen)| streams.get(id).map_or(0, |head| head.version) == *seen)
-            && self.seen_readers.iter().all(|(id, seen)| readers.get(id).map_or(0, |row| row.version) == *seen)
+        let stands = self
+            .seen_streams
+            .iter()
+            .all(|(id, seen)| streams.get(id).map_or(0, |head| head.version) == *seen)
+            && self
+                .seen_readers
+                .iter()
+                .all(|(id, seen)| readers.get(id).map_or(0, |row| row.version) == *seen)
             && self.seen_documents.iter().all(|(place, seen)| documents.get(place) == seen.as_ref());
         if !stands {
             return Err(faults::CONFLICT.error("another transaction has changed what this one had read"));
@@ -114,7 +125,8 @@ impl EventWork for MemoryTransaction {
                 let version = Some(overlay.lock(tables, *stream)).filter(|version| *version > 0)?;
                 let own = overlay.events.iter().rfind(|event| event.stream.id() == *stream);
                 let last = own.or_else(|| tables.log.get(tables.positions.get(&(*stream, version))?));
-                let position = last.map_or(tables.segments.keys().next_back().copied(), |event| event.position);
+                let position =
+                    last.map_or(tables.segments.keys().next_back().copied(), |event| event.position);
                 Some(Tail { stream: *stream, marks: last.and_then(|event| event.marks.clone()), position })
             };
             Ok(streams.iter().filter_map(tail).collect())
@@ -177,7 +189,9 @@ impl EventWork for MemoryTransaction {
     }
 
     async fn put_documents(&mut self, folder: &Folder, documents: &[(Key, Option<String>)]) -> Result<()> {
-        self.overlay.documents.extend(documents.iter().map(|(key, body)| ((folder.clone(), key.clone()), body.clone())));
+        self.overlay
+            .documents
+            .extend(documents.iter().map(|(key, body)| ((folder.clone(), key.clone()), body.clone())));
         Ok(())
     }
 

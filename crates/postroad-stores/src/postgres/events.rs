@@ -42,11 +42,18 @@ pub(super) fn append<'a>(append: &'a Appending, also: &str) -> (String, Vec<Para
         }
     };
     let expected = expected.map(|version| version.try_into().unwrap_or(i64::MAX));
-    let mut params =
-        params![stream.id(), facts.len(), expected, &*stream.name, stream.tenant.as_deref(), marks.as_deref()].to_vec();
-    let mut rows = facts
-        .iter()
-        .map(|fact| [fact.id.into(), (&*fact.name).into(), fact.meta.as_deref().into(), split_body(&fact.body).0.into()]);
+    let mut params = params![
+        stream.id(),
+        facts.len(),
+        expected,
+        &*stream.name,
+        stream.tenant.as_deref(),
+        marks.as_deref()
+    ]
+    .to_vec();
+    let mut rows = facts.iter().map(|fact| {
+        [fact.id.into(), (&*fact.name).into(), fact.meta.as_deref().into(), split_body(&fact.body).0.into()]
+    });
     let source = if facts.len() == 1 {
         params.extend(rows.next().into_iter().flatten());
         "version, $7, $8, $9, $10 from head"

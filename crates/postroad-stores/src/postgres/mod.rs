@@ -204,7 +204,12 @@ impl Driver for Postgres {
         }
         // A pulse makes one call at a time, so it has one connection.
         let pool = Pool::new(&self.server, &Arc::new(Budget::new(&StoreOptions::new("")).share("", false)));
-        Arc::new(Self { server: self.server.clone(), pool, errands: self.errands.clone(), sequencer: Default::default() })
+        Arc::new(Self {
+            server: self.server.clone(),
+            pool,
+            errands: self.errands.clone(),
+            sequencer: Default::default(),
+        })
     }
 
     async fn become_node(&self, node: NodeId) -> Result<()> {

@@ -214,7 +214,8 @@ impl Session for PgSession<'_> {
 
     async fn wake_at_commit(&mut self, wake: Wake) -> Result<()> {
         if !matches!(self.holder, Holder::Own(_)) {
-            let transaction = (self as &mut dyn Session).one("select pg_current_xact_id()::text", &[]).await?;
+            let transaction =
+                (self as &mut dyn Session).one("select pg_current_xact_id()::text", &[]).await?;
             self.server.requests.watch(transaction, wake);
         }
         Ok(())
@@ -223,7 +224,9 @@ impl Session for PgSession<'_> {
     async fn lock_reader(&mut self, name: &str, lock: ReaderLock) -> Result<()> {
         let idle = match lock {
             ReaderLock::Inline => None,
-            ReaderLock::Batch(idle) | ReaderLock::Alone(idle) => Some(idle.as_millis().try_into().unwrap_or(i64::MAX)),
+            ReaderLock::Batch(idle) | ReaderLock::Alone(idle) => {
+                Some(idle.as_millis().try_into().unwrap_or(i64::MAX))
+            }
         };
         let alone = matches!(lock, ReaderLock::Alone(_));
         self.run("select postroad.lock_reader($1, $2, $3)", params![name, alone, idle]).await.map(drop)

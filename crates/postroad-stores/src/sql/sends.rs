@@ -42,7 +42,9 @@ pub(super) async fn send(session: &mut (dyn Session + '_), letters: &[&Letter]) 
     let (rows, sent) = copies::rows(&routed, now);
     let (timers, ready): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.due.is_some());
     for (table, rows) in [("messages", ready), ("timers", timers)] {
-        for chunk in statements(&rows, |row| row.envelope.body.len() + row.meta.as_ref().map_or(0, String::len)) {
+        for chunk in
+            statements(&rows, |row| row.envelope.body.len() + row.meta.as_ref().map_or(0, String::len))
+        {
             session.insert(table, chunk).await?;
         }
     }

@@ -180,7 +180,10 @@ impl Driver for Sqlite {
 
     async fn place_events(&self) -> Result<Tip> {
         let mut session = self.session(Access::Read).await?;
-        let sql = format!("select {}, coalesce(sum(version), 0) from postroad.readers where part = -1", DIALECT.head);
+        let sql = format!(
+            "select {}, coalesce(sum(version), 0) from postroad.readers where part = -1",
+            DIALECT.head
+        );
         let (head, orders) = session.one(&sql, &[]).await?;
         session.finish(None).await.map(|()| Tip { head, more: false, orders })
     }

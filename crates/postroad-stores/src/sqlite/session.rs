@@ -246,7 +246,8 @@ impl Session for SqliteSession<'_> {
         if let Holder::Own(checkout) = &self.holder {
             checkout.check()?;
         }
-        timed(SCRIPT_DEADLINE, "a rebuild's tables", super::shadows::shadow(self.raw(), act, id, tables)).await
+        timed(SCRIPT_DEADLINE, "a rebuild's tables", super::shadows::shadow(self.raw(), act, id, tables))
+            .await
     }
 
     async fn finish(mut self: Box<Self>, fence: Option<&Fence>) -> Result<()> {

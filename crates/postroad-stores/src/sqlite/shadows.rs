@@ -24,20 +24,34 @@ async fn texts(connection: &mut SqliteConnection, sql: &'static str, argument: &
 /// Changes the prefix of each table's name. Views keep the names that they were written with.
 fn renamed(tables: &[String], from: &str, to: &str) -> String {
     let rename = |table| {
-        format!("alter table {} rename to {};", quoted(&format!("{from}{table}")), quoted(&format!("{to}{table}")))
+        format!(
+            "alter table {} rename to {};",
+            quoted(&format!("{from}{table}")),
+            quoted(&format!("{to}{table}"))
+        )
     };
     let renames = String::from_iter(tables.iter().map(rename));
     format!("pragma legacy_alter_table = on; {renames} pragma legacy_alter_table = off;")
 }
 
-pub(super) async fn shadow(connection: &mut SqliteConnection, act: Shadow, id: i64, tables: &[String]) -> Result<()> {
+pub(super) async fn shadow(
+    connection: &mut SqliteConnection,
+    act: Shadow,
+    id: i64,
+    tables: &[String],
+) -> Result<()> {
     let copy = &format!("postroad_rebuild_{id:016x}_");
     let leave = renamed(tables, "", copy) + &renamed(tables, LIVE, "");
     let mut sql = String::new();
     match act {
         Shadow::Drop => {
             let found = "select name from sqlite_schema where type = 'table' and instr(name, $1) = 1 order by rowid desc";
-            sql.extend(texts(connection, found, copy).await?.iter().map(|name| format!("drop table {};", quoted(name))));
+            sql.extend(
+                texts(connection, found, copy)
+                    .await?
+                    .iter()
+                    .map(|name| format!("drop table {};", quoted(name))),
+            );
         }
         Shadow::Create => {
             Box::pin(shadow(connection, Shadow::Drop, id, tables)).await?;
@@ -51,7 +65,8 @@ pub(super) async fn shadow(connection: &mut SqliteConnection, act: Shadow, id: i
         Shadow::Enter => {
             sql = renamed(tables, "", LIVE) + &renamed(tables, copy, "");
             for (number, other) in others(connection, tables).await?.iter().enumerate() {
-                let why = format!("the rebuild wrote to {other}, of which it has no copy: declare each table");
+                let why =
+                    format!("the rebuild wrote to {other}, of which it has no copy: declare each table");
                 sql.extend(["insert", "update", "delete"].map(|verb| {
                     format!(
                         "create temp trigger postroad_guard_{verb}_{number} before {verb} on main.{}
@@ -64,14 +79,21 @@ pub(super) async fn shadow(connection: &mut SqliteConnection, act: Shadow, id: i
         }
         Shadow::Leave => {
             let guards = "select name from sqlite_temp_schema where type = 'trigger' and instr(name, $1) = 1";
-            sql.extend(texts(connection, guards, "postroad_guard_").await?.iter().map(|name| format!("drop trigger {name};")));
+            sql.extend(
+                texts(connection, guards, "postroad_guard_")
+                    .await?
+                    .iter()
+                    .map(|name| format!("drop trigger {name};")),
+            );
             sql += &leave;
         }
         Shadow::Switch => {
             check_references(connection, tables).await?;
             sql.extend(tables.iter().rev().map(|table| format!("delete from {};", quoted(table))));
             for table in tables {
-                let columns = texts(connection, "select name from pragma_table_xinfo($1) where hidden = 0", table).await?;
+                let columns =
+                    texts(connection, "select name from pragma_table_xinfo($1) where hidden = 0", table)
+                        .await?;
                 let columns = Vec::from_iter(columns.iter().map(|name| quoted(name))).join(", ");
                 let (live, copy) = (quoted(table), quoted(&format!("{copy}{table}")));
                 sql += &format!("insert into {live} ({columns}) select {columns} from {copy};");
@@ -113,7 +135,8 @@ async fn definition(connection: &mut SqliteConnection, table: &str, copy: &str) 
             return format!("{sql}\n;");
         }
         let rest = sql.split_once(name.as_str()).map_or(&**sql, |(_, rest)| rest);
-        let (columns, unique) = (rest.split_once('(').unwrap_or_default().1, sql.starts_with("CREATE UNIQUE"));
+        let (columns, unique) =
+            (rest.split_once('(').unwrap_or_default().1, sql.starts_with("CREATE UNIQUE"));
         let (name, unique) = (quoted(&format!("{copy}index_{name}")), if unique { "unique" } else { "" });
         format!("create {unique} index {name} on {} ({columns}\n;", quoted(table))
     };

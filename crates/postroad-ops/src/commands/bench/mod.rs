@@ -2,6 +2,7 @@
 
 mod agents;
 mod ballast;
+mod events;
 mod fairness;
 mod features;
 #[cfg(feature = "postgres")]
@@ -55,6 +56,10 @@ enum Scenario {
     Workflow,
     /// Timers that are all due at one instant
     Timers,
+    /// One event a transaction, with an expected version, from 8 appenders to 10,000 streams
+    Append,
+    /// The rebuild of a projection that keeps a total for each of 10,000 streams
+    Project,
     /// Agents: planned for 50 nodes, then started on 3, and what the steady cluster writes
     Agents,
     /// A database for each tenant, on 1 node and on 3: idle, under load, and with one database refusing
@@ -82,7 +87,7 @@ impl Scenario {
 #[derive(Debug, clap::Args)]
 pub(super) struct Bench {
     scenario: Scenario,
-    /// How many messages, instances, timers or agents [default: enough for a few seconds]
+    /// How many messages, instances, timers, events or agents [default: enough for a few seconds]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
     messages: Option<u32>,
     /// On PostgreSQL, also measure bare SQL doing the same job
@@ -116,6 +121,9 @@ struct Figures {
     per_second: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     floor_per_second: Option<u64>,
+    /// How fast the appended events were then given their positions.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    placed_per_second: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     p50_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -146,6 +154,7 @@ impl std::fmt::Display for Figures {
         let unit = match self.scenario {
             Some(Scenario::Saga | Scenario::Workflow) => "instances",
             Some(Scenario::Agents) => "agents",
+            Some(Scenario::Append | Scenario::Project) => "events",
             _ => "messages",
         };
         write!(f, "{} {unit}", self.messages)?;
@@ -154,6 +163,9 @@ impl std::fmt::Display for Figures {
         }
         if let Some((rate, floor)) = self.per_second.zip(self.floor_per_second) {
             write!(f, ", {}% of bare SQL's {floor}", rate * 100 / floor.max(1))?;
+        }
+        if let Some(rate) = self.placed_per_second {
+            write!(f, ", then put in order at {rate} a second")?;
         }
         if let Some((p50, p99)) = self.p50_ms.zip(self.p99_ms) {
             write!(f, ", p50 {p50} ms, p99 {p99} ms")?;
@@ -243,13 +255,15 @@ impl Bench {
             (Scenario::Saga | Scenario::Workflow, _) => 30_000,
             (Scenario::Timers | Scenario::Tenants | Scenario::Stampede, _) => 100_000,
             (Scenario::Agents, _) => 10_000,
+            (Scenario::Project, StoreKind::Postgres) => 1_000_000,
+            (Scenario::Project, _) => 200_000,
             (Scenario::Latency, _) => 500,
             (Scenario::Fairness, StoreKind::Memory) => 200_000,
             (Scenario::Fairness, _) => 1_000_000,
             (Scenario::Drain | Scenario::Keyed, StoreKind::Postgres) => 500_000,
             (Scenario::Drain | Scenario::Keyed, _) => 200_000,
-            (Scenario::Transactional | Scenario::Send, StoreKind::Sqlite) => 8_000,
-            (Scenario::Transactional | Scenario::Send, _) => 40_000,
+            (Scenario::Transactional | Scenario::Send | Scenario::Append, StoreKind::Sqlite) => 8_000,
+            (Scenario::Transactional | Scenario::Send | Scenario::Append, _) => 40_000,
         };
         let messages = self.messages.unwrap_or(usual) as usize;
         let scratch = Scratch::beside(store)?;

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
 use super::{
-    Ballast, Features, Figures, Result, Scenario, Watching, agents, fairness, instances, per_second,
+    Ballast, Features, Figures, Result, Scenario, Watching, agents, events, fairness, instances, per_second,
     percentiles,
 };
 
@@ -123,6 +123,8 @@ pub(super) async fn run(
     progress.set_length(messages as u64);
     let figures = match scenario {
         Scenario::Send => send(&bus, messages, progress).await,
+        Scenario::Append => events::append(&bus, messages, progress).await,
+        Scenario::Project => events::project(scratch, &bus, messages, progress).await,
         Scenario::Fairness => fairness::run(scratch, &bus, messages, progress).await,
         Scenario::Agents => agents::run(scratch, &bus, messages, progress).await,
         Scenario::Saga | Scenario::Workflow => {

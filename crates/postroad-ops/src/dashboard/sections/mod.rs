@@ -9,6 +9,7 @@ mod instances;
 mod limits;
 mod messages;
 mod overview;
+mod projections;
 mod queues;
 mod repairs;
 mod schedules;
@@ -31,6 +32,7 @@ const SECTIONS: &[fn(Routes) -> Routes] = &[
     instances::add,
     repairs::add,
     flow::add,
+    projections::add,
     cluster::add,
     tenants::add,
     audit::add,

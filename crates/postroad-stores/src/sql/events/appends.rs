@@ -33,7 +33,9 @@ async fn lock(
 
 pub(super) async fn tails(session: &mut (dyn Session + '_), streams: &[MessageId]) -> Result<Vec<Tail>> {
     let (heads, _) = lock(session, streams.iter().copied()).await?;
-    let row = |(id, head): (&MessageId, &Head)| (head.version > 0).then(|| [(*id).into(), int(head.version).into()]);
+    let row = |(id, head): (&MessageId, &Head)| {
+        (head.version > 0).then(|| [(*id).into(), int(head.version).into()])
+    };
     let rows = Vec::from_iter(heads.iter().filter_map(row));
     if rows.is_empty() {
         return Ok(Vec::new());
@@ -44,7 +46,8 @@ pub(super) async fn tails(session: &mut (dyn Session + '_), streams: &[MessageId
                 coalesce((select coalesce(position, 0) {last}), (select max(last) from postroad.segments), 0)
          from unnest($1, $2) as new (s, v)"
     );
-    let tail = |(stream, marks, position)| Tail { stream, marks, position: (position > 0).then_some(position) };
+    let tail =
+        |(stream, marks, position)| Tail { stream, marks, position: (position > 0).then_some(position) };
     Ok(session.query::<(_, _, u64)>(&sql, &columns(rows)).await?.into_iter().map(tail).collect())
 }
 

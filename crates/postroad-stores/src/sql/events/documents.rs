@@ -12,7 +12,10 @@ fn present(rows: Found) -> impl Iterator<Item = (Key, String)> {
 }
 
 /// The arrays of an `unnest`, and then the folder.
-fn in_folder<'a, const N: usize>(rows: impl Iterator<Item = [Param<'a>; N]>, folder: &'a Folder) -> Vec<Param<'a>> {
+fn in_folder<'a, const N: usize>(
+    rows: impl Iterator<Item = [Param<'a>; N]>,
+    folder: &'a Folder,
+) -> Vec<Param<'a>> {
     [&columns(rows)[..], params![&*folder.owner, &*folder.name]].concat()
 }
 
@@ -37,7 +40,8 @@ pub(super) async fn page(
         if rows.iter().all(|(size, _)| *size <= most) {
             return Ok(present(rows.into_iter().map(|(_, row)| row).collect()).collect());
         }
-        (limit, most) = (statements(&rows, |(size, _)| *size).next().map_or(1, <[_]>::len), i32::MAX as usize);
+        (limit, most) =
+            (statements(&rows, |(size, _)| *size).next().map_or(1, <[_]>::len), i32::MAX as usize);
     }
 }
 
@@ -78,7 +82,9 @@ pub(super) async fn put(
         let sql = "insert into postroad.documents (owner, folder, tenant, key, body)
                    select $4, $5, t, k, b from unnest($1, $2, $3) as new (t, k, b) where true
                    on conflict (owner, folder, tenant, key) do update set body = excluded.body";
-        let rows = chunk.iter().map(|((tenant, key), body)| [(&**tenant).into(), (&**key).into(), body.as_deref().into()]);
+        let rows = chunk
+            .iter()
+            .map(|((tenant, key), body)| [(&**tenant).into(), (&**key).into(), body.as_deref().into()]);
         session.execute(sql, &in_folder(rows, folder)).await?;
     }
     for chunk in statements(&gone, |_| 0) {

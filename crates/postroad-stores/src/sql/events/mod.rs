@@ -36,11 +36,17 @@ const READERS: &str = "select name, part, version, state from postroad.readers";
 
 #[async_trait]
 impl Events for SqlStore {
-    async fn append(&self, appends: &[Appending], within: Option<&mut AnyConnection>) -> Result<Vec<Written>> {
+    async fn append(
+        &self,
+        appends: &[Appending],
+        within: Option<&mut AnyConnection>,
+    ) -> Result<Vec<Written>> {
         let mut session = match within {
             Some(connection) => self.driver.borrow(connection, true).await?,
             None => {
-                if let Some(append) = appends::simple(appends).filter(|_| !self.driver.dialect().places_appends) {
+                if let Some(append) =
+                    appends::simple(appends).filter(|_| !self.driver.dialect().places_appends)
+                {
                     let mut session = self.driver.session(Access::Statement).await?;
                     let written = session.append_at_once(append).await?;
                     session.finish(None).await?;
@@ -104,7 +110,11 @@ impl Events for SqlStore {
 
     async fn document(&self, Folder { owner, name }: &Folder, (tenant, key): &Key) -> Result<Option<String>> {
         let sql = "select body from postroad.documents where owner = $1 and folder = $2 and tenant = $3 and key = $4";
-        Ok(self.query(Access::Read, sql, params![&**owner, &**name, &**tenant, &**key]).await?.pop().flatten())
+        Ok(self
+            .query(Access::Read, sql, params![&**owner, &**name, &**tenant, &**key])
+            .await?
+            .pop()
+            .flatten())
     }
 
     async fn clear(&self, Folder { owner, name }: &Folder, limit: usize) -> Result<usize> {
@@ -134,12 +144,24 @@ impl Events for SqlStore {
         Ok(self.query(Access::Read, sql, params![stream.id(), int(after)]).await?.pop())
     }
 
-    async fn archive(&self, Segment { first, last, began, whole }: &Segment, extents: &[Extent]) -> Result<bool> {
+    async fn archive(
+        &self,
+        Segment { first, last, began, whole }: &Segment,
+        extents: &[Extent],
+    ) -> Result<bool> {
         let (first, last) = (int(*first), int(*last));
         let mut session = self.driver.session(Access::Patient).await?;
         let sql = "insert into postroad.segments (first, last, began, bytes, checksum, location, object)
                    values ($1, $2, $3, $4, $5, $6, $7) on conflict do nothing";
-        let row = params![first, last, *began, int(whole.bytes.end), whole.checksum, &*whole.location, &*whole.object];
+        let row = params![
+            first,
+            last,
+            *began,
+            int(whole.bytes.end),
+            whole.checksum,
+            &*whole.location,
+            &*whole.object
+        ];
         let remove = "delete from postroad.events where position between $1 and $2";
         if session.execute(sql, row).await? == 0
             || session.execute(remove, params![first, last]).await? as i64 != last - first + 1
@@ -147,7 +169,8 @@ impl Events for SqlStore {
             return session.rollback().await.map(|()| false);
         }
         let row = |Extent { stream, version, bytes, checksum }: &Extent| {
-            let [version, segment, start, stop] = [int(*version), last, int(bytes.start), int(bytes.end)].map(Param::from);
+            let [version, segment, start, stop] =
+                [int(*version), last, int(bytes.start), int(bytes.end)].map(Param::from);
             [(*stream).into(), version, segment, start, stop, (*checksum).into()]
         };
         let sql = "insert into postroad.extents select * from unnest($1, $2, $3, $4, $5, $6) as new (a, b, c, d, e, f)";
@@ -156,6 +179,7 @@ impl Events for SqlStore {
     }
 
     async fn relocate(&self, from: &str, to: &str) -> Result<usize> {
-        self.execute("update postroad.segments set location = $2 where location = $1", params![from, to]).await
+        self.execute("update postroad.segments set location = $2 where location = $1", params![from, to])
+            .await
     }
 }

@@ -7,7 +7,8 @@ use postroad_core::{Result, limits};
 use super::int;
 use crate::sql::{FromRow, Param, Row, Session, params, statements};
 
-const SIZE: &str = "coalesce(octet_length(e.body), octet_length(e.bytes), 0) + coalesce(octet_length(e.meta), 0)";
+const SIZE: &str =
+    "coalesce(octet_length(e.body), octet_length(e.bytes), 0) + coalesce(octet_length(e.meta), 0)";
 
 /// An event, with the size of the payload that it may have come without.
 struct Sized(usize, Option<StoredEvent>);
@@ -42,7 +43,8 @@ async fn page(
         let range = params![int(after), int(after.saturating_add(limit as u64))];
         let rows: Vec<(u64, Sized)> = session.query(&sql, &[range, more].concat()).await?;
         let version = rows.first().map_or(0, |(version, _)| *version);
-        let mut events = Vec::from_iter(rows.into_iter().filter_map(|(_, Sized(size, event))| Some((size, event?))));
+        let mut events =
+            Vec::from_iter(rows.into_iter().filter_map(|(_, Sized(size, event))| Some((size, event?))));
         events.sort_by_key(|(_, event)| order(event));
         if events.iter().all(|(size, _)| *size <= most) {
             return Ok(StreamPage { version, events: events.into_iter().map(|(_, event)| event).collect() });
@@ -52,7 +54,11 @@ async fn page(
     }
 }
 
-pub(super) async fn log(session: &mut (dyn Session + '_), after: u64, limit: usize) -> Result<Vec<StoredEvent>> {
+pub(super) async fn log(
+    session: &mut (dyn Session + '_),
+    after: u64,
+    limit: usize,
+) -> Result<Vec<StoredEvent>> {
     let source = ("0", "from postroad.events e where e.position > $1 and e.position <= $2");
     Ok(page(session, source, &[], (after, limit), |event| event.position.unwrap_or(0)).await?.events)
 }

@@ -37,7 +37,9 @@ impl EventWork for StepTransaction<'_> {
         for ReaderRow { name, part, version, state } in rows {
             let sql = match version {
                 0 => "insert into postroad.readers values ($1, $2, $3 + 1, $4) on conflict do nothing",
-                _ => "update postroad.readers set version = $3 + 1, state = $4 where name = $1 and part = $2 and version = $3",
+                _ => {
+                    "update postroad.readers set version = $3 + 1, state = $4 where name = $1 and part = $2 and version = $3"
+                }
             };
             if self.0.execute(sql, params![&**name, *part, *version, &**state]).await? == 0 {
                 return Ok(false);

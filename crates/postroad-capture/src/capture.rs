@@ -1,0 +1,165 @@
+//! Describing a capture, and keeping it running.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use postroad_core::{Entropy, Result, faults, limits};
+use postroad_engine::{Agent, Bus, Lease, Tap};
+use tokio::time::{Instant, sleep};
+
+use crate::session::{self, Attempt};
+use crate::source::{Source, refused};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+
+/// Sends a [`Change`](crate::Change) for each change to some tables of a PostgreSQL database, once each.
+///
+/// Give it to [`App::agent`](postroad_engine::App::agent), or [run](Capture::run) it without a node.
+#[derive(Clone)]
+#[must_use]
+pub struct Capture {
+    pub(crate) name: String,
+    pub(crate) source: String,
+    pub(crate) tables: Vec<String>,
+    pub(crate) queue: Option<String>,
+    pub(crate) snapshot: bool,
+    pub(crate) order: Order,
+    pub(crate) if_gone: IfGone,
+}
+
+/// Which changes share a key, and so are handled one after the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Order {
+    /// Those to one row. A truncate is in no order with them, so its handler goes by their sequence.
+    #[default]
+    Row,
+    /// Those to one table.
+    Table,
+}
+
+/// What a capture does when the source no longer has the changes after its position.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IfGone {
+    /// It fails with `POSITION_GONE`.
+    #[default]
+    Stop,
+    /// It sends a truncate and a fresh snapshot of each table, and goes on from there.
+    Earliest,
+    /// It goes on from the present, and reports `CHANGES_LOST`.
+    Latest,
+}
+
+impl Capture {
+    /// Its position is stored under the name. `source` is a `postgres://` URL.
+    pub fn new(name: impl Into<String>, source: impl Into<String>) -> Self {
+        let (tables, queue, snapshot, order, if_gone) = Default::default();
+        Self { name: name.into(), source: source.into(), tables, queue, snapshot, order, if_gone }
+    }
+
+    /// Adds a table, named as in SQL.
+    pub fn table(mut self, table: impl Into<String>) -> Self {
+        self.tables.push(table.into());
+        self
+    }
+
+    /// Sends its messages to this queue. Without one, it publishes them.
+    pub fn queue(self, queue: impl Into<String>) -> Self {
+        Self { queue: Some(queue.into()), ..self }
+    }
+
+    /// Begins with an insert for each row that there is, all as of the moment from which changes follow.
+    pub fn snapshot(self) -> Self {
+        Self { snapshot: true, ..self }
+    }
+
+    pub fn order(self, order: Order) -> Self {
+        Self { order, ..self }
+    }
+
+    pub fn if_gone(self, if_gone: IfGone) -> Self {
+        Self { if_gone, ..self }
+    }
+
+    /// Runs until it is dropped, which is safe at any point, or until an error that trying again would not mend.
+    /// While another process runs it, this one waits.
+    pub async fn run(&self, bus: &Bus) -> Result<Infallible> {
+        Box::pin(self.keep_running(bus, None)).await
+    }
+
+    /// Drops its slot and its publication, and forgets its position. It must not be running.
+    pub async fn remove(&self, bus: &Bus) -> Result<()> {
+        Tap::find(bus, &self.name).await?;
+        let (mut source, tap) =
+            (Source::connect(&self.source).await?, Tap::open(bus, &self.name, None).await?);
+        let slot = session::slot_name(&self.name, &tap);
+        if !source.lock(&slot).await? {
+            return Err(refused(format!("the capture {:?} is running: stop it first", self.name)));
+        }
+        let system = source.system().await?;
+        if tap.position().is_some_and(|position| position.system != system) {
+            return Err(refused(format!(
+                "the capture {:?} has its slot {slot} on another server",
+                self.name
+            )));
+        }
+        source.drop_slot(&slot).await?;
+        source.drop_publication(&slot).await?;
+        tap.remove().await
+    }
+
+    async fn keep_running(&self, bus: &Bus, lease: Option<&Lease>) -> Result<Infallible> {
+        limits::check_name("the capture", &self.name)?;
+        self.queue.iter().try_for_each(|queue| limits::check_name("the queue", queue))?;
+        if self.tables.is_empty() {
+            return Err(refused(format!("the capture {:?} has no table: give it one", self.name)));
+        }
+        let (entropy, mut backoff) = (Entropy::default(), FIRST_BACKOFF);
+        loop {
+            let (started, mut attempt) = (Instant::now(), Attempt::default());
+            let Err(error) = session::run(self, bus, lease, &mut attempt).await;
+            let _ = attempt.note(self, bus, &error).await;
+            Tap::monitor(bus).report(&self.name, &error);
+            if !error.is_transient() && !error.is(faults::CAPTURE_INTERRUPTED) {
+                return Err(error);
+            }
+            backoff = if started.elapsed() > Tap::PULSE {
+                FIRST_BACKOFF
+            } else {
+                (backoff * 2).min(LONGEST_BACKOFF)
+            };
+            sleep(entropy.jitter(backoff)).await;
+        }
+    }
+}
+
+/// The agent `capture://NAME`, which sends to the main store.
+impl From<Capture> for Agent {
+    fn from(capture: Capture) -> Self {
+        let capture = Arc::new(capture);
+        Self::new(format!("capture://{}", capture.name), move |lease: Lease| {
+            let capture = capture.clone();
+            async move {
+                let bus = lease.bus();
+                tokio::select! {
+                    () = lease.stopping() => Ok(()),
+                    Err(error) = Box::pin(capture.keep_running(&bus, Some(&lease))) => Err(error.into()),
+                }
+            }
+        })
+    }
+}
+
+/// The source's URL may have a password.
+impl fmt::Debug for Capture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Capture")
+            .field("name", &self.name)
+            .field("tables", &self.tables)
+            .finish_non_exhaustive()
+    }
+}
