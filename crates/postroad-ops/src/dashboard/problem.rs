@@ -44,7 +44,7 @@ impl From<Error> for Problem {
             StatusCode::PAYLOAD_TOO_LARGE
         } else if error.is_transient() {
             StatusCode::SERVICE_UNAVAILABLE
-        } else if is(&[faults::REPAIR_REFUSED, faults::TENANT_DISABLED]) {
+        } else if is(&[faults::REPAIR_REFUSED, faults::TENANT_DISABLED, faults::ALREADY_REBUILDING]) {
             StatusCode::CONFLICT
         } else {
             StatusCode::INTERNAL_SERVER_ERROR

@@ -89,7 +89,7 @@ pub(super) fn define(app: App, provider: &Arc<Provider>, link: &Arc<Link>) -> Ap
         .limit_by(&Limit::new("customer").concurrency(1), |Bill(number): &Bill| customer(*number))
 }
 
-async fn insist<T, F: Future<Output = Result<T, postroad::Error>>>(call: impl Fn() -> F) -> T {
+pub(super) async fn insist<T, F: Future<Output = Result<T, postroad::Error>>>(call: impl Fn() -> F) -> T {
     loop {
         match call().await {
             Ok(answer) => return answer,

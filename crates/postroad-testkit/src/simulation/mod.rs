@@ -2,12 +2,14 @@
 //!
 //! While a workload is sent, nodes crash, restart, pause and lose calls or their answers. Then the faults
 //! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3,
-//! as is how each saga and workflow ended, what a schedule sent, and how a group ran under its limits. Agents write
+//! as is how each saga and workflow ended, what a schedule sent, how a group ran under its limits, and
+//! what was made of events. Agents write
 //! all the while, and their commits are checked against G6. The doctor must then find nothing. With an odd seed, part of the work is in other
 //! stores, which also refuse and hang.
 
 mod agents;
 mod billing;
+mod events;
 mod guests;
 mod instances;
 mod ledger;
@@ -54,6 +56,7 @@ struct World {
     ledger: Arc<Ledger>,
     writes: Arc<agents::Writes>,
     provider: Arc<billing::Provider>,
+    accounts: Arc<events::Accounts>,
 }
 
 impl World {
@@ -88,7 +91,7 @@ impl World {
         let link = Arc::new(Link::new(&self.entropy));
         let app = instances::define(workload::app(&self.ledger, &link, old_build), &self.ledger, &link);
         let app = agents::define(app, &self.writes, &link, old_build);
-        let app = billing::define(app, &self.provider, &link);
+        let app = events::define(billing::define(app, &self.provider, &link), &self.accounts);
         let app = self.guests.with_ancillary(self.guests.connect(app, &link));
         let node = app.start_on(Arc::new(self.store.through(link.clone())), self.entropy.clone()).await;
         link.set_lossy(true);
@@ -99,7 +102,7 @@ impl World {
     async fn sender(&self) -> Node {
         let link = Arc::new(Link::new(&self.entropy));
         let store = Arc::new(self.store.through(link.clone()));
-        let app = self.guests.connect(App::new("sender"), &link);
+        let app = self.guests.connect(App::new("sender").objects(self.accounts.clone()), &link);
         let node = app.start_on(store, self.entropy.clone()).await.expect("the sender starts");
         link.set_lossy(true);
         node
@@ -111,7 +114,15 @@ async fn simulate(seed: u64) -> Report {
     let (store, guests) = (Memory::new(usize::MAX, now), Guests::new(seed % 2 == 1, now, &entropy));
     guests.enlist(&store, &entropy).await;
     let (ledger, writes) = (Arc::new(Ledger::new()), Arc::default());
-    let world = Arc::new(World { store, guests, entropy, ledger, writes, provider: Arc::default() });
+    let world = Arc::new(World {
+        store,
+        guests,
+        entropy,
+        ledger,
+        writes,
+        provider: Arc::default(),
+        accounts: Arc::default(),
+    });
     let mut nodes = Vec::new();
     for index in 0..NODES {
         nodes.push(world.start(index == 0).await);
@@ -120,6 +131,7 @@ async fn simulate(seed: u64) -> Report {
         (0..2).map(|sender| tokio::spawn(workload::send(world.clone(), sender))).collect();
     senders.push(tokio::spawn(instances::send(world.clone())));
     senders.push(tokio::spawn(billing::send(world.clone())));
+    senders.push(tokio::spawn(events::send(world.clone())));
 
     let (mut crashes, mut pauses) = (0, 0);
     for _ in 0..DISTURBANCES {
@@ -162,10 +174,11 @@ async fn simulate(seed: u64) -> Report {
             sender.await.expect("a sender ends");
         }
         instances::end_schedule(&world).await;
-        let mut left = 1;
-        while left > 0 {
-            sleep(Duration::from_secs(5)).await;
-            left = 0;
+        // A step may append, and a reader may send, between the looks at each.
+        let mut quiet_rounds = 0;
+        while quiet_rounds < 2 {
+            sleep(Duration::from_secs(if quiet_rounds == 0 { 5 } else { 0 })).await;
+            let mut left = u64::from(!events::is_settled(nodes[1].0.bus()).await);
             for store in world.stores() {
                 // A call that has failed is refused when it is replayed.
                 let calls = Filter { name: Some("do".into()), ..Filter::default() };
@@ -178,6 +191,7 @@ async fn simulate(seed: u64) -> Report {
                     .map(|depth| depth.ready + depth.claimed + depth.scheduled + depth.dead)
                     .sum::<u64>();
             }
+            quiet_rounds = if left == 0 { quiet_rounds + 1 } else { 0 };
         }
     });
     let (stranded, mut violations, mut removals) = (settled.await.is_err(), Vec::new(), Vec::new());
@@ -191,6 +205,7 @@ async fn simulate(seed: u64) -> Report {
     violations.extend(world.ledger.check(&removals));
     violations.extend(outcomes::check(&Vec::from_iter(world.stores()), &world.ledger.deeds()).await);
     violations.extend(billing::check(&world.provider));
+    violations.extend(events::check(nodes[1].0.bus(), &world.accounts).await);
     violations.extend(agents::check(&world).await);
     violations.extend(outcomes::examine(nodes[1].0.bus()).await);
     Report { trace: [world.ledger.trace(), world.writes.trace()].concat(), crashes, pauses, violations }

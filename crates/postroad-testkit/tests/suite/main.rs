@@ -1,12 +1,14 @@
 //! Every test that needs a store or a process, in one binary so that it links once.
 
 mod agents;
+mod capture;
 mod commands;
 mod dashboard;
 mod databases;
 mod doctor;
 mod elections;
 mod engine;
+mod events;
 mod faults;
 mod groups;
 mod instances;

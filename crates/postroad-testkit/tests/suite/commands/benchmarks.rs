@@ -9,7 +9,9 @@ on_stores! { [Sqlite, Postgres]: every_benchmark_gives_its_figures_and_leaves_no
 
 async fn every_benchmark_gives_its_figures_and_leaves_nothing_behind(store: TestStore) {
     let floor = if store.kind == Kind::Postgres { "--floor" } else { "" };
-    for scenario in ["drain", "transactional", "keyed", "send", "saga", "workflow", "timers"] {
+    for scenario in
+        ["drain", "transactional", "keyed", "send", "saga", "workflow", "timers", "append", "project"]
+    {
         let figures =
             postroad(&store, &format!("bench {scenario} --messages 300 --json {floor}")).await.object();
         assert_eq!((&figures["scenario"], &figures["messages"]), (&scenario.into(), &300.into()));

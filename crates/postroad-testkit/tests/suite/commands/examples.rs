@@ -14,6 +14,7 @@ use super::programs::{postroad, program, run, send, status};
 
 on_stores!([Sqlite, Postgres]:
     every_event_takes_effect_once_and_in_order_through_kills,
+    a_projection_matches_the_log_after_kills_an_archive_and_a_rebuild,
     sigterm_ends_a_run_early_and_leaves_nothing_held,
     checkout_completes_one_order_and_compensates_another,
 );
@@ -177,6 +178,38 @@ async fn run_through_kills(store: &TestStore, log: &Log) {
 
 async fn every_event_takes_effect_once_and_in_order_through_kills(store: TestStore) {
     run_through_kills(&store, &Log::new(&store, 3000)).await;
+}
+
+async fn a_projection_matches_the_log_after_kills_an_archive_and_a_rebuild(store: TestStore) {
+    let (log, count) = (Log::new(&store, 1500), if store.kind == Kind::Sqlite { 1 } else { 2 });
+    log.send(&store).await;
+    let start = || cases(&store).arg("--events").spawn().unwrap();
+    let mut processes = Vec::from_iter((0..count).map(|_| start()));
+    for kill in 1..=4 {
+        log.reaches(kill * 300).await;
+        match kill {
+            2 => postroad(&store, "events archive --before now").await.ended(0, "archived"),
+            3 => postroad(&store, "projections rebuild case-summary").await.ended(0, "began"),
+            _ => {}
+        }
+        processes[kill % count].kill().await.unwrap();
+        processes[kill % count] = start();
+    }
+    for process in &mut processes {
+        process.kill().await.unwrap();
+    }
+    run(cases(&store).args(["--events", "--until-idle"]), b"").await.ended(0, "");
+
+    let mut expected = BTreeMap::new();
+    for (case, _, activity) in &log.events {
+        let (_, count, last) = expected.entry(case).or_insert((case.clone(), 0_i64, String::new()));
+        (*count, *last) = (*count + 1, activity.clone());
+    }
+    let mut summary: Vec<(String, i64, String)> = log.query("select * from case_summary").await.unwrap();
+    summary.sort();
+    assert_eq!(summary, Vec::from_iter(expected.into_values()));
+    let listed = postroad(&store, "projections list --json").await.object();
+    assert!(listed["position"] == 1500 && listed["rebuild"].is_null(), "{listed}");
 }
 
 async fn every_event_takes_effect_once_and_in_order_through_kills_behind_a_pooler(mut store: TestStore) {

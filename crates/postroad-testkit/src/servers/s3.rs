@@ -1,0 +1,82 @@
+//! A server that speaks S3: SeaweedFS, with one bucket.
+
+use std::process::Child;
+
+use axum::http::Request;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+
+use super::ports::Port;
+use super::programs;
+use super::sandbox::Sandbox;
+use crate::eventually;
+
+#[derive(Debug)]
+pub struct S3 {
+    server: Child,
+    _sandbox: Sandbox,
+    ports: [Port; 8],
+}
+
+impl S3 {
+    pub const BUCKET: &str = "archive";
+
+    pub async fn start() -> Option<Self> {
+        let (program, sandbox) = (programs::server("weed", "POSTROAD_TEST_S3")?, Sandbox::new());
+        let ports: [Port; 8] = std::array::from_fn(|_| Port::reserve());
+        let command = || {
+            let mut command = sandbox.command(&program);
+            command.args([
+                "server",
+                "-dir=.",
+                "-ip=127.0.0.1",
+                "-ip.bind=127.0.0.1",
+                "-master.telemetry=false",
+                "-s3",
+            ]);
+            command.args(["-master.volumeSizeLimitMB=16", "-master.raftHashicorp", "-s3.port.iceberg=0"]);
+            let names = ["s3", "master", "volume", "filer"]
+                .into_iter()
+                .flat_map(|part| ["port", "port.grpc"].map(|port| format!("{part}.{port}")));
+            command.args(names.zip(&ports).map(|(name, port)| format!("-{name}={}", port.number)));
+            command
+        };
+        let server = sandbox.serve(command, |_| sandbox.read("log").contains("Start Seaweed S3 API Server"));
+        let s3 = Self { server, _sandbox: sandbox, ports };
+        let client = Client::builder(TokioExecutor::new()).build_http::<String>();
+        for (object, body) in [("", ""), ("/probe", "x")] {
+            let url = format!("{}/{}{object}", s3.endpoint(), Self::BUCKET);
+            let put = || client.request(Request::put(&url).body(body.into()).expect("a request"));
+            eventually("S3 takes writes", async || {
+                put().await.is_ok_and(|answer| answer.status().is_success())
+            })
+            .await;
+        }
+        Some(s3)
+    }
+
+    fn endpoint(&self) -> String {
+        format!("http://127.0.0.1:{}", self.ports[0].number)
+    }
+
+    /// For a client's process. With keys of its own it asks no other host for any.
+    pub fn variables(&self) -> Vec<(&'static str, String)> {
+        let fixed = [
+            ("AWS_ACCESS_KEY_ID", "test"),
+            ("AWS_SECRET_ACCESS_KEY", "test"),
+            ("AWS_ALLOW_HTTP", "true"),
+            ("AWS_REGION", "us-east-1"),
+        ];
+        fixed
+            .map(|(name, value)| (name, value.into()))
+            .into_iter()
+            .chain([("AWS_ENDPOINT", self.endpoint())])
+            .collect()
+    }
+}
+
+impl Drop for S3 {
+    fn drop(&mut self) {
+        let _ = self.server.kill().and_then(|()| self.server.wait());
+    }
+}

@@ -1,0 +1,82 @@
+//! Projections that are applied by the append.
+
+use postroad::Mode;
+
+use super::*;
+
+on_stores!([Sqlite, Postgres]: an_inline_projection_commits_with_the_append_and_its_failure_undoes_that);
+on_stores!([Memory, Sqlite, Postgres]:
+    an_inline_view_keeps_each_streams_order_beside_an_appender_that_lacks_it,
+    an_inline_view_never_goes_back_while_it_is_rebuilt_under_load,
+);
+
+async fn an_inline_projection_commits_with_the_append_and_its_failure_undoes_that(store: TestStore) {
+    let books = Books::new();
+    let app = || bank().projection(books.projection().inline());
+    let node = open(app().mode(Mode::AgentsOff), &store).await;
+    let bus = node.bus();
+    bus.append(added("a", [1, 2])).await.unwrap();
+    bus.append(added("a", [3]).expect(2)).await.unwrap();
+    assert_eq!((totals(bus).await, told(bus).await), (vec![6], 3));
+
+    books.poison([5]);
+    is_refused(bus.append(added("a", [4, 5])).await, faults::INLINE_FAILED, "5 is <poison>");
+    assert_eq!((stream(bus, "a").await, totals(bus).await), (vec![1, 2, 3], vec![6]));
+    assert_eq!(sighted(&bus.metrics(), faults::INLINE_FAILED), 1);
+    bus.projection("totals").pause().await.unwrap();
+    bus.append(added("a", [4, 5])).await.unwrap();
+    books.poison([]);
+    bus.projection("totals").resume().await.unwrap();
+    node.shutdown().await.unwrap();
+
+    let node = start(app(), &store).await;
+    caught_up(node.bus(), "totals").await;
+    assert_eq!((totals(node.bus()).await, told(node.bus()).await), (vec![15], 5));
+}
+
+async fn an_inline_view_keeps_each_streams_order_beside_an_appender_that_lacks_it(store: TestStore) {
+    let (app, outsider) = (|| bank().view(Books::new().view().inline()), sender(&store).await);
+    let node = start(app().mode(Mode::AgentsOff), &store).await;
+    let view = node.bus().projection("numbers");
+    node.bus().append(added("a", [1])).await.unwrap();
+    outsider.append(added("a", [2])).await.unwrap();
+    node.bus().append_all([added("a", [3]), added("b", [4]), added("b", [5])]).await.unwrap();
+    assert_eq!((document(&view, "a").await, document(&view, "b").await), (Some(vec![1]), Some(vec![4, 5])));
+    node.shutdown().await.unwrap();
+
+    let node = start(app(), &store).await;
+    let view = caught_up(node.bus(), "numbers").await;
+    node.bus().append(added("a", [6])).await.unwrap();
+    assert_eq!(
+        (document(&view, "a").await, document(&view, "b").await),
+        (Some(vec![1, 2, 3, 6]), Some(vec![4, 5]))
+    );
+}
+
+async fn an_inline_view_never_goes_back_while_it_is_rebuilt_under_load(store: TestStore) {
+    let node = start(bank().view(Books::new().view().inline().shards(2)), &store).await;
+    let (bus, view, rebuilds) = (node.bus(), node.bus().projection("numbers"), &AtomicI64::new(0));
+    let write = async |stream: &str| {
+        let mut written = Vec::new();
+        while rebuilds.load(SeqCst) < 3 {
+            written.push(written.len() as i64);
+            eventually("it is appended", async || {
+                bus.append(added(stream, written.last().copied())).await.is_ok()
+            })
+            .await;
+            assert_eq!(document(&view, stream).await.as_ref(), Some(&written));
+            tokio::task::yield_now().await;
+        }
+        written
+    };
+    let rebuild = async {
+        for _ in 0..3 {
+            view.rebuild().await.unwrap();
+            switched(&view).await;
+            rebuilds.fetch_add(1, SeqCst);
+        }
+    };
+    let (a, b, ()) = tokio::join!(write("a"), write("b"), rebuild);
+    caught_up(bus, "numbers").await;
+    assert_eq!((document(&view, "a").await, document(&view, "b").await), (Some(a), Some(b)));
+}

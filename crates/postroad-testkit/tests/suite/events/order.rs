@@ -1,0 +1,124 @@
+//! The one order of all events, where transactions commit in any order.
+
+use std::sync::atomic::AtomicBool;
+
+use postroad_testkit::servers::Postgres as Server;
+use sqlx::{Connection, PgConnection};
+use tokio::task::JoinSet;
+
+use super::*;
+
+on_stores!([Postgres]:
+    with_sixteen_writers_each_reader_sees_every_committed_event_once_in_the_order_of_a_replay,
+    a_transaction_that_commits_late_or_never_is_neither_skipped_nor_waited_for,
+);
+
+async fn with_sixteen_writers_each_reader_sees_every_committed_event_once_in_the_order_of_a_replay(
+    store: TestStore,
+) {
+    let view = View::new("all")
+        .on_keys(|_: &Added, _| ["all".into()], |all: &mut Vec<i64>, Added(n), _| all.push(*n));
+    let (node, done) = (start(bank().view(view), &store).await, Arc::new(AtomicBool::new(false)));
+    let (mut writers, mut readers) = (JoinSet::new(), JoinSet::new());
+    for _ in 0..3 {
+        let (mut events, done) = (sender(&store).await.events(), done.clone());
+        readers.spawn(async move {
+            let mut seen = Vec::new();
+            loop {
+                let is_last = done.load(SeqCst);
+                while let Some(event) = events.next().await.unwrap() {
+                    seen.push(event);
+                }
+                if is_last {
+                    return contents(&seen);
+                }
+            }
+        });
+    }
+    for writer in 0..16 {
+        let (bus, url) = (node.bus().clone(), store.url.clone());
+        writers.spawn(async move {
+            let (mut random, mut committed) = (fastrand::Rng::with_seed(writer as u64), Vec::new());
+            let mut connection = PgConnection::connect(&url).await.unwrap();
+            for first in (writer * 1_000..).step_by(2).take(40) {
+                let mut transaction = connection.begin().await.unwrap();
+                let streams = [format!("s{}", random.u8(..24)), format!("own{writer}")];
+                bus.within(&mut transaction)
+                    .append_all([added(&streams[0], [first]), added(&streams[1], [first + 1])])
+                    .await
+                    .unwrap();
+                // The delay is the workload's, and nothing is asserted of it.
+                sqlx::query("select pg_sleep($1)")
+                    .bind(random.f64().powi(4) / 10.0)
+                    .execute(&mut *transaction)
+                    .await
+                    .unwrap();
+                if random.u8(..5) == 0 {
+                    transaction.rollback().await.unwrap();
+                } else {
+                    transaction.commit().await.unwrap();
+                    committed.extend([first, first + 1]);
+                }
+            }
+            committed
+        });
+    }
+    let committed = sorted(writers.join_all().await.concat());
+    done.store(true, SeqCst);
+    let replay = sender(&store).await.events().collect().await.unwrap();
+    assert_eq!(sorted(contents(&replay)), committed);
+    let mut versions = std::collections::BTreeMap::new();
+    for (position, event) in (1..).zip(&replay) {
+        let version = versions.entry(event.stream()).and_modify(|version| *version += 1).or_insert(1);
+        assert_eq!((event.position(), event.version()), (Some(position), *version));
+    }
+    for seen in
+        readers.join_all().await.into_iter().chain(document(&caught_up(node.bus(), "all").await, "all").await)
+    {
+        assert_eq!(seen, contents(&replay));
+    }
+}
+
+async fn a_transaction_that_commits_late_or_never_is_neither_skipped_nor_waited_for(store: TestStore) {
+    let node = start(bank().view(Books::new().view()), &store).await;
+    let (bus, connect) = (node.bus(), async || PgConnection::connect(&store.url).await.unwrap());
+    let mut connections = [connect().await, connect().await, connect().await];
+    let [late, never, unrelated] = &mut connections;
+    let (mut late, mut never) = (late.begin().await.unwrap(), never.begin().await.unwrap());
+    sqlx::raw_sql("begin; insert into effects values (1)").execute(unrelated).await.unwrap();
+    bus.within(&mut late).append(added("late", [1])).await.unwrap();
+    bus.within(&mut never).append(added("never", [2])).await.unwrap();
+
+    bus.append(added("prompt", [3])).await.unwrap();
+    assert_eq!(document(&caught_up(bus, "numbers").await, "prompt").await, Some(vec![3]));
+    shift_clock(bus, AGES).await;
+    late.commit().await.unwrap();
+    let view = caught_up(bus, "numbers").await;
+    assert_eq!((document(&view, "late").await, document(&view, "never").await), (Some(vec![1]), None));
+    assert_eq!(contents(&bus.events().collect().await.unwrap()), [3, 1]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn the_order_goes_on_through_a_crash_of_the_newest_server() {
+    let Some(mut server) = Server::newest() else { return };
+    let url = server.database();
+    server.psql(&url, TOTALS);
+    let node = bank().projection(Books::new().projection()).start(&url).await.unwrap();
+    let bus = node.bus();
+    for n in [1, 3] {
+        let append =
+            || bus.append(Append::to("a").event(postroad::Outgoing::new(&Added(n)).id(n.to_string())));
+        eventually("it is appended", async || append().await.is_ok()).await;
+        server.crash();
+        server.restart();
+    }
+    eventually("it is asked for", async || {
+        bus.projection("totals").rebuild().await.err().is_none_or(|error| !error.is_transient())
+    })
+    .await;
+    until(&bus.projection("totals"), "it has switched", |status| {
+        status.rebuild.is_none() && status.position == 2
+    })
+    .await;
+    assert_eq!(server.psql(&url, "select total from totals"), "4");
+}

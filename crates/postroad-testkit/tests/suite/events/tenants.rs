@@ -1,0 +1,52 @@
+//! Events of tenants, and in ancillary stores.
+
+use postroad::Tenant;
+
+use super::*;
+use crate::tenants::{add, database};
+
+on_stores!([Sqlite, Postgres]: each_tenant_has_its_own_streams_documents_and_rebuilds, an_ancillary_store_has_its_own_log);
+
+async fn each_tenant_has_its_own_streams_documents_and_rebuilds(store: TestStore) {
+    let books = Books::new();
+    numbers(&sender(&store).await, TOTALS).await.unwrap();
+    let node = bank().view(books.view()).projection(books.projection()).start(&store.url).await.unwrap();
+    let mut tenants =
+        vec![Tenant::new("x"), Tenant::new("y"), Tenant::new("apart").in_database(database(&store, "apart"))];
+    tenants.extend((store.kind == Kind::Postgres).then(|| Tenant::new("beside").in_schema("beside")));
+    let mut buses = vec![node.bus().clone()];
+    for tenant in tenants {
+        buses.push(add(node.bus(), tenant).await);
+    }
+    for (n, bus) in (1..).zip(&buses) {
+        numbers(bus, TOTALS).await.unwrap();
+        bus.append(added("a", [n]).expect(0)).await.unwrap();
+    }
+    node.until_idle().await.unwrap();
+    for (n, bus) in (1..).zip(&buses) {
+        let view = bus.projection("numbers");
+        assert_eq!(
+            (stream(bus, "a").await, view.list(None, 9).await.unwrap()),
+            (vec![n], vec![("a".to_owned(), vec![n])])
+        );
+        assert_eq!(
+            contents(&bus.events().collect().await.unwrap()),
+            if n == 1 { vec![1, 2, 3] } else { vec![n] }
+        );
+    }
+    books.bonus.store(10, SeqCst);
+    let last = buses.last().unwrap();
+    last.projection("totals").rebuild().await.unwrap();
+    switched(&last.projection("totals")).await;
+    assert_eq!((totals(node.bus()).await, totals(last).await), (vec![6], vec![buses.len() as i64 + 10]));
+}
+
+async fn an_ancillary_store_has_its_own_log(store: TestStore) {
+    let (other, view) = (TestStore::new(Kind::Sqlite).unwrap(), Books::new().view().ancillary("side"));
+    let node = bank().ancillary("side", &other.url, ["aside"]).view(view).start(&store.url).await.unwrap();
+    let side = node.bus().ancillary("side").await.unwrap();
+    node.bus().append(added("a", [1])).await.unwrap();
+    side.append(added("a", [2]).expect(0)).await.unwrap();
+    assert_eq!(document(&caught_up(&side, "numbers").await, "a").await, Some(vec![2]));
+    is_refused(node.bus().projection("numbers").status().await, faults::NOT_FOUND, "\"main\"");
+}
