@@ -859,3 +859,126 @@ groups:
         annotations:
           summary: "A group has not changed for an hour, and has no member left that could end it: nobody has sealed it, or its members were deleted by hand or with their store."
           description: "Seal it from the code that fills it, or end it with `postroad groups cancel NAME --abandon`."
+  - name: postroad-events
+    rules:
+      - alert: PostroadEventUnreadable
+        expr: sum by (job) (increase(postroad_fault_event_unreadable_total[15m])) > 0 or sum by (job) (postroad_fault_event_unreadable_total unless postroad_fault_event_unreadable_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "23002"
+        annotations:
+          summary: "An event could not be decoded or upcast, or an aggregate does not know its type. Its reader stops before it, and a step that needs it waits."
+          description: "Deploy code or an upcaster that reads it. To go on without it, use `postroad projections skip`, or for aggregates `postroad events skip`."
+      - alert: PostroadHistoryUnreachable
+        expr: sum by (job) (increase(postroad_fault_history_unreachable_total[15m])) > 0 or sum by (job) (postroad_fault_history_unreachable_total unless postroad_fault_history_unreachable_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "23004"
+        annotations:
+          summary: "Archived events could not be fetched, or fail their checksum, or events were deleted by hand. The read fails, and readers and steps wait."
+          description: "Restore the object or the access that the error names. If the archive has moved, use `postroad events relocate`."
+      - alert: PostroadArchiveFailed
+        expr: sum by (job) (increase(postroad_fault_archive_failed_total[15m])) > 0 or sum by (job) (postroad_fault_archive_failed_total unless postroad_fault_archive_failed_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "23005"
+        annotations:
+          summary: "A segment could not be written to the archive, or did not read back as it was written. Its events stay in the store."
+          description: "Mend the folder or the bucket, and archive again."
+  - name: postroad-projections
+    rules:
+      - alert: PostroadProjectionStuck
+        expr: sum by (job) (increase(postroad_fault_projection_stuck_total[15m])) > 0 or sum by (job) (postroad_fault_projection_stuck_total unless postroad_fault_projection_stuck_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "24001"
+        annotations:
+          summary: "A projection or a reader is not moving: its handler fails at one event, or no node runs it. It passes nothing, and tries again."
+          description: "`postroad projections list` shows the error. Mend the handler, or skip that event with `postroad projections skip`."
+      - alert: PostroadProjectionBehind
+        expr: sum by (job) (increase(postroad_fault_projection_behind_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "24002"
+        annotations:
+          summary: "A projection or a reader moves, but the next event that it has to apply is older than the backlog threshold."
+          description: "Wait if it is new or was paused. Otherwise make its handler faster, or give it whole batches."
+      - alert: PostroadInlineFailed
+        expr: sum by (job) (increase(postroad_fault_inline_failed_total[15m])) > 0 or sum by (job) (postroad_fault_inline_failed_total unless postroad_fault_inline_failed_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "24003"
+        annotations:
+          summary: "An inline projection failed, so the append was undone."
+          description: "Mend its handler. To let appends through meanwhile, use `postroad projections pause`: it catches up later."
+      - alert: PostroadViewStale
+        expr: sum by (job) (increase(postroad_fault_view_stale_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "24004"
+        annotations:
+          summary: "A materialized view's refresh has failed, or is long overdue. The old contents stay."
+          description: "`postroad projections list` shows the error. If there is none, start a node that has the view."
+      - alert: PostroadSwitchBlocked
+        expr: sum by (job) (increase(postroad_fault_switch_blocked_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "24006"
+        annotations:
+          summary: "A rebuild has met events that it could not apply, or could not make its tables or switch to them. The live version goes on."
+          description: "Read `postroad projections show NAME`. Mend the cause and rebuild anew, or use `postroad projections rebuild NAME --accept-errors`."
+      - alert: PostroadNotCaughtUp
+        expr: sum by (job) (increase(postroad_fault_not_caught_up_total[15m])) > 0 or sum by (job) (postroad_fault_not_caught_up_total unless postroad_fault_not_caught_up_total offset 15m) > 0
+        labels:
+          severity: warning
+          fault: "24007"
+        annotations:
+          summary: "A caller stopped waiting for a projection to see a write. The write stands, and the projection will apply it."
+          description: "See with `postroad projections list` whether it is paused, stuck or behind."
+  - name: postroad-change capture
+    rules:
+      - alert: PostroadCaptureRefused
+        expr: sum by (job) (increase(postroad_fault_capture_refused_total[15m])) > 0 or sum by (job) (postroad_fault_capture_refused_total unless postroad_fault_capture_refused_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "25001"
+        annotations:
+          summary: "The source is not set up for this capture, or sent what cannot be read. The capture stops, and its position stays."
+          description: "Make the change that the error names, and start it again. In an app it tries again by itself."
+      - alert: PostroadCaptureInterrupted
+        expr: sum by (job) (increase(postroad_fault_capture_interrupted_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "25002"
+        annotations:
+          summary: "A capture has lost its source, another process has its slot, or nothing runs it. It goes on from its position, and the source keeps its log meanwhile."
+          description: "If it lasts, look at the source and the network, or start the capture. To give it up, use `postroad capture --remove`."
+      - alert: PostroadPositionGone
+        expr: sum by (job) (increase(postroad_fault_position_gone_total[15m])) > 0 or sum by (job) (postroad_fault_position_gone_total unless postroad_fault_position_gone_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "25003"
+        annotations:
+          summary: "The source no longer has the changes after a capture's position: its slot was dropped, invalidated or moved on, or a database was restored."
+          description: "Start it with `--if-gone earliest` for a fresh snapshot, or with `--if-gone latest` to go on without those changes."
+      - alert: PostroadChangesLost
+        expr: sum by (job) (increase(postroad_fault_changes_lost_total[15m])) > 0 or sum by (job) (postroad_fault_changes_lost_total unless postroad_fault_changes_lost_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "25004"
+        annotations:
+          summary: "Data loss: a capture went on from the present after its position was gone, or left out values that are too large for a message."
+          description: "Bring what was built from it up to date from the source."
+      - alert: PostroadWalHeld
+        expr: sum by (job) (increase(postroad_fault_wal_held_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "25005"
+        annotations:
+          summary: "A capture's slot keeps over 1 GiB of the source's log from being removed, and can fill its disk."
+          description: "Start the capture, or end the source's oldest transaction. To give it up, use `postroad capture --remove`."

@@ -112,7 +112,7 @@ pub(crate) async fn run(
         };
         outbox.flush().await?;
     }
-    source.publish(&slot, &tables).await?;
+    source.publish(&slot, &tables, version).await?;
     outbox.position.tables = names;
     if outbox.position.lsn == 0 {
         source.drop_slot(&slot).await?;

@@ -155,7 +155,9 @@ impl Source {
                           to_regprocedure(format('%I.unplaced(pg_snapshot, bigint)', n.nspname)) is not null,
                           (select min(l.oid::regclass::text) from pg_class l
                            where (l.oid = c.oid or l.oid in (select relid from pg_partition_tree(c.oid))) and l.relkind = 'r'
-                             and l.relreplident <> 'f' and not exists (
+                             and (l.relreplident <> 'f' or exists (
+                                 select from pg_attribute where attrelid = l.oid and attgenerated = 'v' and not attisdropped))
+                             and not exists (
                                  select from pg_index i where i.indrelid = l.oid and i.indimmediate
                                  and (i.indisreplident or i.indisprimary and l.relreplident = 'd')))
                    from pg_class c join pg_namespace n on n.oid = c.relnamespace where c.oid = to_regclass($1)";
@@ -176,7 +178,7 @@ impl Source {
             _ if is_own => "it is in a schema of Postroad's own".into(),
             Some(table) => format!(
                 "its updates and deletes would fail, since it has no replica identity: give it a primary key, or run \
-                 `alter table {table} replica identity full`"
+                 `alter table {table} replica identity full`, which cannot be used beside a virtual column"
             ),
             None => return Ok(Table::new(oid as u32, &schema, &table, self.columns(oid as u32).await?)),
         };
@@ -189,7 +191,9 @@ impl Source {
                        select from pg_index i where i.indrelid = c.oid and a.attnum = any(i.indkey[:i.indnkeyatts - 1])
                        and case c.relreplident when 'i' then i.indisreplident else i.indisprimary and i.indimmediate end)
                    from pg_attribute a join pg_class c on c.oid = a.attrelid
-                   where c.oid = $1::oid and a.attnum > 0 and not a.attisdropped and a.attgenerated = '' order by a.attnum";
+                   where c.oid = $1::oid and a.attnum > 0 and not a.attisdropped 
+                     and (a.attgenerated = '' or a.attgenerated = 's' and current_setting('server_version_num')::int >= 180000)
+                   order by a.attnum";
         let rows: Vec<(String, i64, bool)> =
             ask(sqlx::query_as(sql).bind(i64::from(table)).fetch_all(&mut self.connection)).await?;
         Ok(rows.into_iter().map(|(name, kind, is_key)| Column { name, kind: kind as u32, is_key }).collect())
@@ -252,14 +256,17 @@ impl Source {
     /// The ids of the publication's tables, if it is there and has every kind of change.
     pub async fn published(&mut self, publication: &str) -> Result<Option<Vec<u32>>> {
         let sql = "select array(select prrelid::bigint from pg_publication_rel where prpubid = p.oid) from pg_publication p
-                   where pubname = $1 and pubinsert and pubupdate and pubdelete and pubtruncate and pubviaroot";
+                   where pubname = $1 and pubinsert and pubupdate and pubdelete and pubtruncate and pubviaroot
+                     and coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's'";
         let found: Option<Vec<i64>> =
             ask(sqlx::query_scalar(sql).bind(publication).fetch_optional(&mut self.connection)).await?;
         Ok(found.map(|ids| ids.into_iter().map(|id| id as u32).collect()))
     }
 
     /// Makes the publication have just these tables.
-    pub async fn publish(&mut self, publication: &str, tables: &[Table]) -> Result<()> {
+    pub async fn publish(&mut self, publication: &str, tables: &[Table], version: i32) -> Result<()> {
+        // Without them, it would refuse updates to a table whose identity has one.
+        let generated = if version >= 18 { ", publish_generated_columns = stored" } else { "" };
         let list = Vec::from_iter(tables.iter().map(|table| format!("only {}", table.sql))).join(", ");
         let sql = match self.published(publication).await? {
             Some(ids) if ids.len() == tables.len() && tables.iter().all(|table| ids.contains(&table.id)) => {
@@ -268,7 +275,7 @@ impl Source {
             Some(_) => format!("alter publication {publication} set table {list}"),
             None => format!(
                 "drop publication if exists {publication}; create publication {publication} for table {list} \
-                 with (publish_via_partition_root)"
+                 with (publish_via_partition_root{generated})"
             ),
         };
         self.run(sql.clone()).await.map(drop).map_err(|error| match error.is(faults::CAPTURE_REFUSED) {

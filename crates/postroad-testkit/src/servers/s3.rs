@@ -11,6 +11,8 @@ use super::programs;
 use super::sandbox::Sandbox;
 use crate::eventually;
 
+const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test")];
+
 #[derive(Debug)]
 pub struct S3 {
     server: Child,
@@ -26,6 +28,7 @@ impl S3 {
         let ports: [Port; 8] = std::array::from_fn(|_| Port::reserve());
         let command = || {
             let mut command = sandbox.command(&program);
+            command.envs(KEYS);
             command.args([
                 "server",
                 "-dir=.",
@@ -44,14 +47,11 @@ impl S3 {
         let server = sandbox.serve(command, |_| sandbox.read("log").contains("Start Seaweed S3 API Server"));
         let s3 = Self { server, _sandbox: sandbox, ports };
         let client = Client::builder(TokioExecutor::new()).build_http::<String>();
-        for (object, body) in [("", ""), ("/probe", "x")] {
-            let url = format!("{}/{}{object}", s3.endpoint(), Self::BUCKET);
-            let put = || client.request(Request::put(&url).body(body.into()).expect("a request"));
-            eventually("S3 takes writes", async || {
-                put().await.is_ok_and(|answer| answer.status().is_success())
-            })
+        // A bucket is a folder of the filer, which takes requests that are not signed.
+        let url = format!("http://127.0.0.1:{}/buckets/{}/probe", s3.ports[6].number, Self::BUCKET);
+        let put = || client.request(Request::put(&url).body("x".into()).expect("a request"));
+        eventually("S3 takes writes", async || put().await.is_ok_and(|answer| answer.status().is_success()))
             .await;
-        }
         Some(s3)
     }
 
@@ -61,22 +61,19 @@ impl S3 {
 
     /// For a client's process. With keys of its own it asks no other host for any.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
-        let fixed = [
-            ("AWS_ACCESS_KEY_ID", "test"),
-            ("AWS_SECRET_ACCESS_KEY", "test"),
-            ("AWS_ALLOW_HTTP", "true"),
-            ("AWS_REGION", "us-east-1"),
-        ];
-        fixed
-            .map(|(name, value)| (name, value.into()))
-            .into_iter()
-            .chain([("AWS_ENDPOINT", self.endpoint())])
-            .collect()
+        let fixed = KEYS.into_iter().chain([("AWS_ALLOW_HTTP", "true"), ("AWS_REGION", "us-east-1")]);
+        fixed.map(|(name, value)| (name, value.into())).chain([("AWS_ENDPOINT", self.endpoint())]).collect()
     }
 }
 
 impl Drop for S3 {
     fn drop(&mut self) {
         let _ = self.server.kill().and_then(|()| self.server.wait());
+        // It keeps these outside its folder, whatever it is told.
+        for part in ["s3", "filer", "s3-grpc", "master-grpc", "volume-grpc", "filer-grpc"] {
+            for port in &self.ports {
+                let _ = std::fs::remove_file(format!("/tmp/seaweedfs-{part}-{}.sock", port.number));
+            }
+        }
     }
 }

@@ -22,8 +22,12 @@ async fn each_kind_of_change_is_told(rig: Rig) {
          update t set note = repeat('x', 9000) where id = 2;
          alter table t add later int default 7;
          update t set flag = null where id = 2;
-         update t set id = 3 where id = 2;
-         delete from t where id = 1;
+         update t set id = 3 where id = 2;",
+    );
+    // The row is still there when its unchanged value is looked up.
+    rig.sent(7).await;
+    rig.sql(
+        "delete from t where id = 1;
          alter table t replica identity full;
          update t set flag = false;
          insert into \"Odd \"\"one\" values ('a', 1); update \"Odd \"\"one\" set b = 2;
@@ -43,8 +47,15 @@ async fn each_kind_of_change_is_told(rig: Rig) {
         "id": 1, "note": "it's", "flag": true, "amount": "1.10", "at": "2020-01-02 02:04:05+00", "bytes": "\\x00ff",
         "tags": "{a,\"b c\"}", "padded": "x  ",
     });
+    let with_id = |row: &mut Value, id: i64| {
+        row["id"] = id.into();
+        if rig.sql("show server_version_num").as_str() >= "18" {
+            row["twice"] = (id * 2).into();
+        }
+    };
+    with_id(&mut first, 1);
     assert_eq!((row(0), change(0).snapshot, change(2).snapshot), (first.clone(), true, false));
-    first["id"] = 2.into();
+    with_id(&mut first, 2);
     assert_eq!(row(2), first);
     assert!(change(2).committed.as_ref().unwrap().starts_with("20"));
     assert_eq!(

@@ -77,16 +77,20 @@ impl Rig {
     async fn sent(&self, count: u64) -> Vec<(String, Change)> {
         eventually(&format!("{count} changes are sent"), async || depth(&self.bus, "q").await.ready >= count)
             .await;
+        let list = async |after, most| {
+            self.bus.store().list(Shelf::Queued, &Filter::default(), after, most).await.unwrap()
+        };
         let (mut changes, mut after) = (Vec::new(), 0);
-        while let page @ [.., last] =
-            &self.bus.store().list(Shelf::Queued, &Filter::default(), after, 1_000).await.unwrap()[..]
-        {
-            after = last.position;
-            changes.extend(page.iter().map(|entry| {
-                let change: Change =
-                    serde_json::from_slice(&entry.message.payload.as_ref().unwrap().body).unwrap();
-                (entry.message.key.clone().unwrap(), change)
-            }));
+        while let page @ [_, ..] = &list(after, 1_000).await[..] {
+            for entry in page {
+                let payload = match entry.message.payload.clone() {
+                    None => list(after, 1).await.remove(0).message.payload,
+                    small => small,
+                };
+                let change: Change = serde_json::from_slice(&payload.unwrap().body).unwrap();
+                changes.push((entry.message.key.clone().unwrap(), change));
+                after = entry.position;
+            }
         }
         assert!(changes.iter().map(|(_, change)| change.sequence).eq(1..=count), "{} changes", changes.len());
         changes

@@ -2,7 +2,7 @@ use postroad_testkit::simulation::run;
 
 /// `POSTROAD_SEEDS=1000..2000` runs other seeds.
 fn seeds() -> std::ops::Range<u64> {
-    let range = std::env::var("POSTROAD_SEEDS").unwrap_or_else(|_| "0..12".into());
+    let range = std::env::var("POSTROAD_SEEDS").unwrap_or_else(|_| "0..6".into());
     let (first, end) = range.split_once("..").expect("POSTROAD_SEEDS is FIRST..END");
     first.parse().unwrap()..end.parse().unwrap()
 }

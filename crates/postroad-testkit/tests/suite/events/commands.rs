@@ -11,8 +11,9 @@ on_stores!([Sqlite]: an_operator_mends_a_projection_in_the_dashboard);
 
 async fn an_operator_reads_archives_and_moves_events(store: TestStore) {
     let bus = sender(&store).await;
+    bus.store().shift_clock(-2 * DAY.as_micros() as i64).await.unwrap();
     bus.append_all([added("a", [1, 2]), added("\u{1b}[2J", [3])]).await.unwrap();
-    shift_clock(&bus, DAY * 2).await;
+    shift_clock(&bus, Duration::ZERO).await;
     bus.tenant("t").await.unwrap().append(added("a", [4])).await.unwrap();
     postroad(&store, "events read").await.printed("\\u{1b}[2J");
     assert_eq!(postroad(&store, "events archive --before 1d --json").await.object()["archived"], 3);

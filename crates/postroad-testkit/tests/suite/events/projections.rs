@@ -111,7 +111,7 @@ async fn a_paused_projection_is_behind_and_one_that_nothing_runs_is_stuck(store:
     assert_eq!(look().await, (ProjectionState::Current, 0, false));
     bus.append(added("a", [1, 2])).await.unwrap();
     assert_eq!((look().await, findings(bus).await), ((ProjectionState::Behind, 2, false), vec![]));
-    shift_clock(bus, DAY).await;
+    shift_clock(bus, DAY * 2).await;
     assert_eq!(
         (look().await, findings(bus).await),
         ((ProjectionState::Stuck, 2, true), vec!["projection-stuck"])
@@ -173,7 +173,7 @@ async fn an_event_that_cannot_be_read_a_panic_and_a_hang_each_stop_a_reader(stor
         match n {
             1 => std::panic::resume_unwind(Box::new("on purpose")),
             2 => std::future::pending().await,
-            3 => fold.send(Added(3)),
+            3 => fold.send(Outgoing::json("told", "{")),
             _ => fold.send(Told(n)),
         }
         Ok(())

@@ -80,10 +80,10 @@ async fn a_rebuild_goes_on_from_where_it_was_and_one_that_is_cancelled_leaves_no
 
     handle.rebuild().await.unwrap();
     blocked(&handle).await;
-    node.crash().await;
+    node.shutdown().await.unwrap();
     // An event that the rebuild applied again would get this.
     books.bonus.store(1_000, SeqCst);
-    let node = start(app().heartbeat(Duration::from_millis(100), Duration::from_secs(2)), &store).await;
+    let node = start(app(), &store).await;
     node.bus().append(added("a", [41])).await.unwrap();
     node.bus().projection("totals").accept_errors().await.unwrap();
     switched(&caught_up(node.bus(), "totals").await).await;

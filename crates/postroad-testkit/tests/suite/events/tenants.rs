@@ -43,7 +43,7 @@ async fn each_tenant_has_its_own_streams_documents_and_rebuilds(store: TestStore
 
 async fn an_ancillary_store_has_its_own_log(store: TestStore) {
     let (other, view) = (TestStore::new(Kind::Sqlite).unwrap(), Books::new().view().ancillary("side"));
-    let node = bank().ancillary("side", &other.url, ["aside"]).view(view).start(&store.url).await.unwrap();
+    let node = bank().ancillary("side", &other.url, [""; 0]).view(view).start(&store.url).await.unwrap();
     let side = node.bus().ancillary("side").await.unwrap();
     node.bus().append(added("a", [1])).await.unwrap();
     side.append(added("a", [2]).expect(0)).await.unwrap();
