@@ -10,7 +10,7 @@ use postroad_engine::{Agent, Bus, Lease, Tap};
 use tokio::time::{Instant, sleep};
 
 use crate::session::{self, Attempt};
-use crate::source::{Source, refused};
+use crate::source::{SESSION, Source, refused};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
@@ -95,7 +95,7 @@ impl Capture {
     pub async fn remove(&self, bus: &Bus) -> Result<()> {
         Tap::find(bus, &self.name).await?;
         let (mut source, tap) =
-            (Source::connect(&self.source).await?, Tap::open(bus, &self.name, None).await?);
+            (Source::connect(&self.source, SESSION).await?, Tap::open(bus, &self.name, None).await?);
         let slot = session::slot_name(&self.name, &tap);
         if !source.lock(&slot).await? {
             return Err(refused(format!("the capture {:?} is running: stop it first", self.name)));
@@ -118,9 +118,9 @@ impl Capture {
         if self.tables.is_empty() {
             return Err(refused(format!("the capture {:?} has no table: give it one", self.name)));
         }
-        let (entropy, mut backoff) = (Entropy::default(), FIRST_BACKOFF);
+        let (entropy, mut backoff, mut attempt) = (Entropy::default(), FIRST_BACKOFF, Attempt::default());
         loop {
-            let (started, mut attempt) = (Instant::now(), Attempt::default());
+            let started = Instant::now();
             let Err(error) = session::run(self, bus, lease, &mut attempt).await;
             let _ = attempt.note(self, bus, &error).await;
             Tap::monitor(bus).report(&self.name, &error);

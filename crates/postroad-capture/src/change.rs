@@ -26,7 +26,8 @@ pub struct Change {
     pub old: Option<Map<String, Value>>,
     /// Columns that `row` lacks, because their values are stored out of line and have not changed.
     pub unchanged: Vec<String>,
-    /// Columns that `row` and `old` lack, because the message would be too large with them.
+    /// Columns that `row` and `old` lack, because the message would be too large with them, or because they were
+    /// unchanged when the key changed, and could not be looked up.
     pub omitted: Vec<String>,
     /// Where its transaction commits in the source's log, as `16/B374D848`, and when, in RFC 3339.
     pub lsn: String,

@@ -24,6 +24,7 @@ const STRIDE: u64 = 16 << 20;
 const EPOCH: i64 = 946_684_800_000_000;
 
 struct Transaction {
+    id: u32,
     commit: u64,
     time: String,
     /// How many of its changes have come. They may all have one position in the log, as those of a `COPY` do.
@@ -66,8 +67,12 @@ pub(crate) async fn follow(
             if now - heard > PATIENCE {
                 return Err(interrupted(format!("it has sent nothing for {PATIENCE:?}")));
             }
+            let mut tables = Vec::new();
+            for table in wanted {
+                tables.push(source.table(&table.sql).await?);
+            }
             // The next attempt knows what to do about it.
-            if let Some(why) = gone(source, &outbox.position, &outbox.position.system, wanted).await? {
+            if let Some(why) = gone(source, &outbox.position, &outbox.position.system, &tables).await? {
                 return Err(interrupted(why));
             }
             outbox.position.held = source.slot(&outbox.position.slot).await?.map_or(0, |slot| slot.held);
@@ -78,11 +83,7 @@ pub(crate) async fn follow(
                 sleep(Duration::from_millis(200)).await;
                 replication.confirm(outbox.stored_lsn(), false).await?;
                 heard = Instant::now();
-                if heard >= pulse {
-                    let held = source.slot(&outbox.position.slot).await?.map(|slot| slot.held);
-                    outbox.tap.stand(None, held).await?;
-                    pulse = after(Tap::PULSE);
-                }
+                outbox.look_at(source).await?;
             }
             replication.confirm(outbox.stored_lsn(), is_pulse).await?;
             due = None;
@@ -109,11 +110,11 @@ impl Follower<'_> {
     async fn take(&mut self, logged: Logged) -> Result<()> {
         let position = &mut self.outbox.position;
         match logged {
-            Logged::Begin { final_lsn, timestamp, .. } => {
+            Logged::Begin { final_lsn, timestamp, xid } => {
                 let time =
                     jiff::Timestamp::from_microsecond(timestamp.saturating_add(EPOCH)).unwrap_or_default();
                 self.transaction =
-                    Some(Transaction { commit: final_lsn, time: time.to_string(), changes: 0 });
+                    Some(Transaction { id: xid, commit: final_lsn, time: time.to_string(), changes: 0 });
             }
             Logged::Commit { commit_lsn, end_lsn, .. } => {
                 position.lsn = position.lsn.max(end_lsn);
@@ -121,24 +122,17 @@ impl Follower<'_> {
                 self.transaction = None;
             }
             Logged::Relation { relation_id, namespace, relation_name, replica_identity, columns } => {
-                // Under a full identity the log calls every column a key.
-                let known = if replica_identity == b'f' {
-                    Some(self.source.columns(relation_id).await?)
-                } else {
-                    None
+                let column = |logged: &pg_walstream::ColumnInfo| Column {
+                    name: logged.name.to_string(),
+                    kind: logged.type_id,
+                    is_key: logged.is_key(),
                 };
-                let column = |logged: &pg_walstream::ColumnInfo| {
-                    let is_key = known.as_ref().map(|known| {
-                        known.iter().any(|column| column.is_key && *column.name == *logged.name)
-                    });
-                    Column {
-                        name: logged.name.to_string(),
-                        kind: logged.type_id,
-                        is_key: is_key.unwrap_or(logged.is_key()),
-                    }
-                };
-                let table =
+                let mut table =
                     Table::new(relation_id, &namespace, &relation_name, columns.iter().map(column).collect());
+                // Under a full identity the log calls every column a key.
+                if replica_identity == b'f' {
+                    table.take_keys(&self.source.columns(relation_id).await?);
+                }
                 self.tables.insert(relation_id, table);
             }
             Logged::Insert { .. }
@@ -212,12 +206,15 @@ impl Follower<'_> {
                             old: is_whole.then(|| old.clone()),
                             ..change(table, Operation::Delete, old)
                         };
-                        row.extend(look_up(source, table, &row, &unchanged).await?);
+                        if let Some(transaction) = transaction.as_ref().filter(|_| !unchanged.is_empty()) {
+                            source.await_commit(transaction.id).await?;
+                            row.extend(look_up(source, table, &row, &unchanged).await?);
+                        }
                         unchanged.retain(|name| !row.contains_key(name));
                         vec![
                             removal,
                             Change {
-                                unchanged,
+                                omitted: unchanged,
                                 row: Some(row.clone()),
                                 ..change(table, Operation::Insert, &row)
                             },
@@ -236,9 +233,6 @@ impl Follower<'_> {
 
 /// The present values of some columns of a row, if it is still there. Any change to them since is yet to be sent.
 async fn look_up(source: &mut Source, table: &Table, row: &Row, names: &[String]) -> Result<Row> {
-    if names.is_empty() {
-        return Ok(Row::new());
-    }
     let columns = Vec::from_iter(table.columns.iter().filter(|column| names.contains(&column.name)));
     let equals = |(name, value): (String, serde_json::Value)| {
         format!(

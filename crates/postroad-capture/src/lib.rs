@@ -7,6 +7,7 @@
 
 mod capture;
 mod change;
+mod connecting;
 mod following;
 mod outbox;
 mod replication;

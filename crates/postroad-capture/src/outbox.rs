@@ -1,12 +1,13 @@
 //! Changes on their way to the store, each with the position that follows it.
 
 use postroad_core::readers::SourcePosition;
-use postroad_core::{MessageId, Result, faults, limits};
+use postroad_core::{MessageId, Result, after, faults, limits};
 use postroad_engine::{Bus, Message, Outgoing, Tap};
 use serde_json::Value;
+use tokio::time::Instant;
 
 use crate::rows::{Row, Table};
-use crate::source::refused;
+use crate::source::{Source, refused};
 use crate::{Capture, Change, Operation, Order};
 
 /// A commit has at most this many changes, or about a batch's bytes.
@@ -28,12 +29,24 @@ pub(crate) struct Outbox<'a> {
     stops: Vec<(usize, Mark)>,
     /// A commit of more stops has found a queue full.
     most: usize,
+    /// When the slot is next looked at, while changes wait or a snapshot is sent.
+    look: Instant,
 }
 
 impl<'a> Outbox<'a> {
     pub fn new(capture: &'a Capture, bus: &'a Bus, tap: Tap) -> Self {
         let position = tap.position().cloned().unwrap_or_default();
-        Self { capture, bus, tap, position, messages: Vec::new(), bytes: 0, stops: Vec::new(), most: CHANGES }
+        Self {
+            capture,
+            bus,
+            tap,
+            position,
+            messages: Vec::new(),
+            bytes: 0,
+            stops: Vec::new(),
+            most: CHANGES,
+            look: after(Tap::PULSE),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -74,8 +87,7 @@ impl<'a> Outbox<'a> {
         }
     }
 
-    /// Returns the size of its body.
-    pub fn add(&mut self, mut change: Change) -> Result<usize> {
+    pub fn add(&mut self, mut change: Change) -> Result<()> {
         change.sequence = self.tap.sent() + self.messages.len() as u64 + 1;
         let body = loop {
             let body = serde_json::to_vec(&change).map_err(|error| refused(error.to_string()))?;
@@ -94,7 +106,7 @@ impl<'a> Outbox<'a> {
         if !change.omitted.is_empty() {
             let Change { sequence, table, omitted, .. } = &change;
             let message = format!(
-                "change {sequence}, to {table}, is sent without {omitted:?}, which is too large for a message"
+                "change {sequence}, to {table}, is sent without {omitted:?}: too large, or not to be had"
             );
             Tap::monitor(self.bus).report(&self.capture.name, &faults::CHANGES_LOST.error(message));
         }
@@ -109,12 +121,22 @@ impl<'a> Outbox<'a> {
         let message = Outgoing::raw(Change::NAME, postroad_core::Meta::JSON, body).key(key);
         self.messages.push(self.capture.queue.iter().fold(message, Outgoing::queue));
         self.bytes += size;
-        Ok(size)
+        Ok(())
     }
 
     /// Notes that all which has been added is just what is before `position`.
     pub fn stop(&mut self) {
         self.stops.push((self.messages.len(), (self.position.lsn, self.position.partial)));
+    }
+
+    /// Notes now and then how much log the slot holds. That keeps the turn, and fails after a pause.
+    pub async fn look_at(&mut self, source: &mut Source) -> Result<()> {
+        if Instant::now() >= self.look {
+            self.position.held = source.slot(&self.position.slot).await?.map_or(0, |slot| slot.held);
+            self.tap.stand(None, Some(self.position.held)).await?;
+            self.look = after(Tap::PULSE);
+        }
+        Ok(())
     }
 
     /// Commits what it has, with the position. It returns `false` if some is left, because a queue is at its limit.

@@ -53,12 +53,12 @@ async fn patiently<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 impl Replication {
-    pub async fn connect(url: String) -> Result<Self> {
+    pub async fn connect(pairs: String) -> Result<Self> {
         let connection = on_thread(move || {
-            let mut connection = PgReplicationConnection::connect(&url)?;
+            let mut connection = PgReplicationConnection::connect(&pairs)?;
             // It holds the exported snapshot, and it is the other connection that waits for a frozen capture.
             let settings = format!(
-                "{FORMATS}; set idle_in_transaction_session_timeout = 0; set idle_session_timeout = 0"
+                "{FORMATS}; set idle_in_transaction_session_timeout = 0; set idle_session_timeout = 0; set wal_sender_timeout = '60s'"
             );
             settings.split(';').try_for_each(|setting| connection.exec(setting.trim()).map(drop))?;
             Ok(connection)
@@ -77,6 +77,24 @@ impl Replication {
             on_thread(move || call(&mut connection).map(|answer| (connection, answer))).await?;
         self.connection = Some(connection);
         Ok(answer)
+    }
+
+    /// The server's timeline, and the last position that it shares with an `earlier` one.
+    pub async fn timeline(&mut self, earlier: u64) -> Result<(u64, u64)> {
+        let ask = move |connection: &mut PgReplicationConnection| {
+            let timeline: u64 =
+                connection.identify_system()?.get_value(0, 1).and_then(|id| id.parse().ok()).unwrap_or(0);
+            if timeline <= earlier.max(1) {
+                return Ok((timeline, if timeline == earlier { u64::MAX } else { 0 }));
+            }
+            let history =
+                connection.exec(&format!("TIMELINE_HISTORY {timeline}"))?.get_value(0, 1).unwrap_or_default();
+            let fork = history
+                .lines()
+                .find_map(|line| line.strip_prefix(&format!("{earlier}\t"))?.split('\t').next());
+            Ok((timeline, fork.map_or(Ok(0), pg_walstream::parse_lsn)?))
+        };
+        patiently(self.call(ask)).await
     }
 
     /// Returns where the slot begins, and the name of the snapshot that is as of then. It waits for every transaction

@@ -65,6 +65,16 @@ impl Table {
         }
     }
 
+    /// Takes its key from the columns that it has by now: by their names, or if one has been renamed, by their places.
+    pub fn take_keys(&mut self, present: &[Column]) {
+        let keys = || present.iter().filter(|column| column.is_key);
+        let by_name = keys().all(|key| self.columns.iter().any(|column| column.name == key.name));
+        for (place, column) in self.columns.iter_mut().enumerate() {
+            let by_place = || present.get(place).is_some_and(|now| now.is_key && now.kind == column.kind);
+            column.is_key = if by_name { keys().any(|key| key.name == column.name) } else { by_place() };
+        }
+    }
+
     pub fn key(&self, row: &Row) -> Row {
         let keys = self.columns.iter().filter(|column| column.is_key);
         keys.filter_map(|column| Some((column.name.clone(), row.get(&column.name)?.clone()))).collect()

@@ -11,12 +11,14 @@ use tokio::time::{interval, sleep};
 use crate::outbox::Outbox;
 use crate::replication::Replication;
 use crate::rows::Table;
-use crate::source::{Source, interrupted, refused};
+use crate::source::{SESSION, Source, interrupted, refused};
 use crate::{Capture, IfGone, following, snapshot};
 
 /// What a failed attempt had found out.
 #[derive(Default)]
 pub(crate) struct Attempt {
+    /// This or an earlier one has seen its record, so if that is missing it was removed.
+    is_known: bool,
     had_turn: bool,
     held: Option<u64>,
 }
@@ -46,7 +48,11 @@ pub(crate) async fn run(
     lease: Option<&Lease>,
     attempt: &mut Attempt,
 ) -> Result<Infallible> {
-    let mut source = Source::connect(&capture.source).await?;
+    (attempt.had_turn, attempt.held) = (false, None);
+    if attempt.is_known {
+        Tap::find(bus, &capture.name).await?;
+    }
+    let mut source = Source::connect(&capture.source, SESSION).await?;
     let (version, mut tables) = (source.check().await?, Vec::<Table>::new());
     for name in &capture.tables {
         let table = source.table(name).await?;
@@ -54,6 +60,7 @@ pub(crate) async fn run(
     }
     let mut tap = Tap::open(bus, &capture.name, lease).await?;
     let slot = slot_name(&capture.name, &tap);
+    attempt.is_known = true;
     while !source.lock(&slot).await? {
         let waiting = interrupted(format!("another process has the slot {slot}, so this one stands by"));
         Tap::monitor(bus).report(&capture.name, &waiting);
@@ -63,6 +70,7 @@ pub(crate) async fn run(
     source.free_slot(&slot).await?;
     loop {
         attempt.held = source.slot(&slot).await?.map(|slot| slot.held);
+        tap.reload().await?;
         // This also fences out whoever had the turn before.
         tap.stand(None, attempt.held).await?;
         if !tap.is_paused() {
@@ -74,6 +82,15 @@ pub(crate) async fn run(
     let (mut outbox, system) = (Outbox::new(capture, bus, tap), source.system().await?);
     let names = Vec::from_iter(tables.iter().map(|table| table.name.clone()));
     let mut wants_snapshot = capture.snapshot || outbox.position.owes_snapshot;
+    let mut replication = Replication::connect(source.replication.clone()).await?;
+    let (timeline, fork) = replication.timeline(outbox.position.timeline).await?;
+    let reached = outbox.position.lsn.max(outbox.position.partial.unwrap_or_default().0);
+    // It is stored, since the log will grow past the position again.
+    if outbox.position.system == system && !outbox.position.is_void && fork.min(source.end().await?) < reached
+    {
+        outbox.position.is_void = true;
+        outbox.flush().await?;
+    }
     if outbox.position.lsn > 0
         && let Some(why) = gone(&mut source, &outbox.position, &system, &tables).await?
     {
@@ -100,7 +117,6 @@ pub(crate) async fn run(
             capture.name
         )));
     }
-    let mut replication = Replication::connect(source.replication_url.clone()).await?;
     if outbox.position.lsn == 0 {
         let (slot, tables) = (slot.clone(), names.clone());
         outbox.position = SourcePosition {
@@ -113,7 +129,7 @@ pub(crate) async fn run(
         outbox.flush().await?;
     }
     source.publish(&slot, &tables, version).await?;
-    outbox.position.tables = names;
+    (outbox.position.tables, outbox.position.timeline) = (names, timeline);
     if outbox.position.lsn == 0 {
         source.drop_slot(&slot).await?;
         source.check_room().await?;
@@ -159,9 +175,7 @@ pub(crate) async fn gone(
     tables: &[Table],
 ) -> Result<Option<String>> {
     let SourcePosition { slot: name, lsn, .. } = position;
-    let (slot, published, end) =
-        (source.slot(name).await?, source.published(name).await?, source.end().await?);
-    Ok(match (slot, published) {
+    Ok(match (source.slot(name).await?, source.published(name).await?) {
         _ if position.system != system => Some("the source is another database".into()),
         (None, _) => Some(format!("its slot {name} is no longer there")),
         (Some(slot), _) if slot.is_lost => {
@@ -170,7 +184,9 @@ pub(crate) async fn gone(
         (Some(slot), _) if slot.confirmed > *lsn => {
             Some(format!("its slot {name} has moved past it, as after a restore of the store"))
         }
-        _ if end < *lsn => Some("the source's log ends before it, as after a restore".into()),
+        _ if position.is_void => {
+            Some("the source has gone back to before it, by a restore or a failover".into())
+        }
         (_, None) => Some(format!("its publication {name} was dropped or altered")),
         (_, Some(ids)) => {
             let left =

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use futures_util::stream::BoxStream;
 use postroad_core::{Error, Result, faults, hash};
-use sqlx::postgres::{PgConnectOptions, PgRow};
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, PgConnection};
+use sqlx::postgres::PgRow;
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tokio::time::{sleep, timeout};
 
 use crate::rows::{Column, Table};
@@ -12,10 +13,14 @@ use crate::rows::{Column, Table};
 /// How long the source may take to answer, and how long it waits for a capture that has frozen.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 
+/// The name of the session that has a capture's turn.
+pub(crate) const SESSION: &str = "postroad capture";
+
 /// Values have the same text in a snapshot and in the log, whatever the server's defaults.
 pub(crate) const FORMATS: &str =
     "set datestyle = 'ISO'; set intervalstyle = 'postgres'; set timezone = 'UTC';
-    set extra_float_digits = 3; set bytea_output = 'hex'; set statement_timeout = 0; set lock_timeout = 0";
+    set extra_float_digits = 3; set bytea_output = 'hex'; set statement_timeout = 0; set lock_timeout = 0;
+    select set_config(name, '0', false) from pg_settings where name = 'transaction_timeout'";
 
 pub(crate) fn refused(why: impl Into<String>) -> Error {
     faults::CAPTURE_REFUSED.error(why)
@@ -33,7 +38,7 @@ pub(crate) fn literal(text: &str) -> String {
     format!("E'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
 }
 
-async fn ask<T>(call: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+pub(crate) async fn ask<T>(call: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
     let answer =
         timeout(PATIENCE, call).await.map_err(|_| interrupted(format!("no answer within {PATIENCE:?}")))?;
     answer.map_err(|error| match error.as_database_error() {
@@ -49,7 +54,7 @@ async fn ask<T>(call: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
 pub(crate) struct Source {
     connection: PgConnection,
     /// For a replication connection to the same database.
-    pub replication_url: String,
+    pub replication: String,
 }
 
 pub(crate) struct Slot {
@@ -61,39 +66,12 @@ pub(crate) struct Slot {
 const END: &str = "case when pg_is_in_recovery() then pg_last_wal_replay_lsn() else pg_current_wal_lsn() end";
 
 impl Source {
-    pub async fn connect(url: &str) -> Result<Self> {
-        let unusable = |why: &dyn std::fmt::Display| {
-            refused(format!("the source is not a usable `postgres://` URL: {why}"))
-        };
-        let given = url::Url::parse(url).map_err(|error| unusable(&error))?;
-        if !["postgres", "postgresql"].contains(&given.scheme()) {
-            return Err(unusable(&"only PostgreSQL can be captured"));
-        }
-        let options = PgConnectOptions::from_url(&given).map_err(|error| unusable(&error))?;
-        if options.get_socket().is_some() || options.get_host().starts_with('/') {
-            return Err(unusable(&"replication needs a host and a port, not a socket"));
-        }
-        // It has what sqlx took from the environment and the password file.
-        let mut replication = options.to_url_lossy();
-        let mode =
-            replication.query_pairs().find(|(name, _)| name == "sslmode").map(|(_, mode)| mode.into_owned());
-        let root = given
-            .query_pairs()
-            .find(|(name, _)| name.replace('-', "") == "sslrootcert")
-            .map(|(_, root)| root.into_owned());
-        let tls = [("sslmode", mode), ("sslrootcert", root.or(std::env::var("PGSSLROOTCERT").ok()))];
-        let pairs = [("replication", "database"), ("connect_timeout", "10")];
-        let tls = tls.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?)));
-        let query = url::form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(pairs)
-            .extend_pairs(tls)
-            .finish();
-        replication.set_query(Some(&query.replace('+', "%20")));
-
-        let options = options.application_name("postroad capture").disable_statement_logging();
+    /// `name` is that of its session.
+    pub async fn connect(url: &str, name: &str) -> Result<Self> {
+        let (options, replication) = crate::connecting::parse(url)?;
         let mut source = Self {
-            connection: ask(PgConnection::connect_with(&options)).await?,
-            replication_url: replication.into(),
+            connection: ask(PgConnection::connect_with(&options.application_name(name))).await?,
+            replication,
         };
         let idle = PATIENCE.as_millis();
         let settings = format!(
@@ -108,13 +86,19 @@ impl Source {
         ask(sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.connection)).await
     }
 
+    /// The same, one at a time. Each must be [asked](ask) for.
+    pub fn stream(&mut self, sql: String) -> BoxStream<'_, sqlx::Result<PgRow>> {
+        sqlx::raw_sql(AssertSqlSafe(sql)).fetch(&mut self.connection)
+    }
+
     /// Fails with the setting to change. It returns the server's major version.
     pub async fn check(&mut self) -> Result<i32> {
         let sql = "select current_setting('server_version_num')::int / 10000, current_setting('wal_level'),
                           current_setting('max_wal_senders')::int, quote_ident(current_user),
+                          current_setting('synchronous_standby_names') like '%*%',
                           (select bool_or(rolsuper or rolreplication and rolname = current_user or rolname = 'rds_replication')
                            from pg_roles where rolname = current_user or rolname = 'rds_replication' and pg_has_role(oid, 'member'))";
-        let (version, level, senders, role, may): (i32, String, i32, String, bool) =
+        let (version, level, senders, role, takes_any, may): (i32, String, i32, String, bool, bool) =
             ask(sqlx::query_as(sql).fetch_one(&mut self.connection)).await?;
         let restart = "on the source, and restart it";
         let mistakes = [
@@ -127,6 +111,7 @@ impl Source {
                 senders == 0,
                 format!("its max_wal_senders is 0: run `alter system set max_wal_senders = 10` {restart}"),
             ),
+            (takes_any, "its commits could wait for the capture: name its standbys in synchronous_standby_names, in place of `*`".into()),
             (!may, format!("its role may not replicate: run `alter role {role} replication`")),
         ];
         let mistakes =
@@ -151,38 +136,54 @@ impl Source {
 
     /// A table that can be captured, as it is now.
     pub async fn table(&mut self, name: &str) -> Result<Table> {
-        let sql = "select c.oid::bigint, n.nspname::text, c.relname::text, c.relkind::text, c.relpersistence::text,
-                          to_regprocedure(format('%I.unplaced(pg_snapshot, bigint)', n.nspname)) is not null,
-                          (select min(l.oid::regclass::text) from pg_class l
-                           where (l.oid = c.oid or l.oid in (select relid from pg_partition_tree(c.oid))) and l.relkind = 'r'
-                             and (l.relreplident <> 'f' or exists (
-                                 select from pg_attribute where attrelid = l.oid and attgenerated = 'v' and not attisdropped))
-                             and not exists (
-                                 select from pg_index i where i.indrelid = l.oid and i.indimmediate
-                                 and (i.indisreplident or i.indisprimary and l.relreplident = 'd')))
-                   from pg_class c join pg_namespace n on n.oid = c.relnamespace where c.oid = to_regclass($1)";
-        let found = ask(sqlx::query_as(sql).bind(name).fetch_optional(&mut self.connection)).await?;
-        let (oid, schema, table, kind, persistence, is_own, nameless): (
-            i64,
-            String,
-            String,
-            String,
-            String,
-            bool,
-            Option<String>,
-        ) = found
-            .ok_or_else(|| refused(format!("the source has no table {name:?}: name it as SCHEMA.TABLE")))?;
-        let why = match nameless {
-            _ if !["r", "p"].contains(&&*kind) => "it is not a table".into(),
-            _ if persistence != "p" => format!("it is not logged: run `alter table {name} set logged`"),
-            _ if is_own => "it is in a schema of Postroad's own".into(),
-            Some(table) => format!(
-                "its updates and deletes would fail, since it has no replica identity: give it a primary key, or run \
-                 `alter table {table} replica identity full`, which cannot be used beside a virtual column"
-            ),
-            None => return Ok(Table::new(oid as u32, &schema, &table, self.columns(oid as u32).await?)),
-        };
-        Err(refused(format!("cannot capture {name:?}: {why}")))
+        // The log has the identity of the table that is named, and the old values of the partition that is changed.
+        let sql = "select c.oid::bigint, n.nspname::text, c.relname::text, (
+                select why from pg_class p, lateral (select case
+                    when to_regprocedure(format('%I.unplaced(pg_snapshot, bigint)', n.nspname)) is not null
+                        then 'it is in a schema of Postroad''s own'
+                    when p.relkind not in ('r', 'p') then format('%s is not a table', p.oid::regclass)
+                    when p.relpersistence <> 'p' then format('it is not logged: run `alter table %s set logged`', p.oid::regclass)
+                    when p.relreplident = 'f' and exists (
+                        select from pg_attribute where attrelid = p.oid and attgenerated = 'v' and not attisdropped
+                    ) then 'its updates would fail, since its identity is full and has a virtual column: use its primary key'
+                    when p.relreplident <> 'f' and not exists (
+                        select from pg_index i where i.indrelid = p.oid and i.indimmediate
+                        and (i.indisreplident or i.indisprimary and p.relreplident = 'd')
+                    ) then format('its updates and deletes would fail, since it has no replica identity: give it a primary key, '
+                                  'or run `alter table %s replica identity full`', p.oid::regclass)
+                    when p.relreplident <> c.relreplident
+                        then format('its partition %s has another replica identity: give them the same', p.oid::regclass)
+                end) w (why)
+                where (p.oid = c.oid or p.oid in (select relid from pg_partition_tree(c.oid) where isleaf)) and why is not null
+                order by p.oid <> c.oid limit 1
+            ) from pg_class c join pg_namespace n on n.oid = c.relnamespace where c.oid = to_regclass($1)";
+        let found: Option<(i64, String, String, Option<String>)> =
+            ask(sqlx::query_as(sql).bind(name).fetch_optional(&mut self.connection)).await?;
+        match found {
+            None => Err(refused(format!("the source has no table {name:?}: name it as SCHEMA.TABLE"))),
+            Some((.., Some(why))) => Err(refused(format!("cannot capture {name:?}: {why}"))),
+            Some((id, schema, table, None)) => {
+                Ok(Table::new(id as u32, &schema, &table, self.columns(id as u32).await?))
+            }
+        }
+    }
+
+    /// Waits until other sessions see what a transaction has committed, which the log can tell before that.
+    pub async fn await_commit(&mut self, transaction: u32) -> Result<()> {
+        let sql = format!(
+            "select from pg_locks where transactionid = '{transaction}' and mode = 'ExclusiveLock' and granted"
+        );
+        self.until_none(sql, "a commit in the log is not yet visible").await
+    }
+
+    async fn until_none(&mut self, sql: String, why: &str) -> Result<()> {
+        for _ in 0..100 {
+            if self.run(sql.clone()).await?.is_empty() {
+                return Ok(());
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+        Err(interrupted(why))
     }
 
     /// Those that the log has.
@@ -191,7 +192,7 @@ impl Source {
                        select from pg_index i where i.indrelid = c.oid and a.attnum = any(i.indkey[:i.indnkeyatts - 1])
                        and case c.relreplident when 'i' then i.indisreplident else i.indisprimary and i.indimmediate end)
                    from pg_attribute a join pg_class c on c.oid = a.attrelid
-                   where c.oid = $1::oid and a.attnum > 0 and not a.attisdropped 
+                   where c.oid = $1::oid and a.attnum > 0 and not a.attisdropped
                      and (a.attgenerated = '' or a.attgenerated = 's' and current_setting('server_version_num')::int >= 180000)
                    order by a.attnum";
         let rows: Vec<(String, i64, bool)> =
@@ -222,16 +223,15 @@ impl Source {
         }))
     }
 
-    /// Ends the session that an earlier run has left on the slot. Only the holder of the lock may.
+    /// Ends the sessions that an earlier run has left, on the slot and in its snapshot. Only the holder of the lock may.
     pub async fn free_slot(&mut self, slot: &str) -> Result<()> {
-        let sql = "select pg_terminate_backend(active_pid) from pg_replication_slots where slot_name = $1 and active";
-        for _ in 0..100 {
-            if ask(sqlx::query(sql).bind(slot).fetch_optional(&mut self.connection)).await?.is_none() {
-                return Ok(());
-            }
-            sleep(Duration::from_millis(50)).await;
-        }
-        Err(interrupted(format!("another session keeps the slot {slot}")))
+        let sql = format!(
+            "select pg_terminate_backend(pid) from (
+                 select active_pid from pg_replication_slots where slot_name = '{slot}' and active
+                 union select pid from pg_stat_activity where application_name = '{slot}'
+             ) sessions (pid)"
+        );
+        self.until_none(sql, &format!("another session keeps the slot {slot}")).await
     }
 
     pub async fn drop_slot(&mut self, slot: &str) -> Result<()> {

@@ -42,6 +42,8 @@ pub struct ReaderRecord {
     pub timeout: Duration,
     pub every: Option<Duration>,
     pub paused: bool,
+    /// It takes no event from before this, which is when a reader that began with the present was deployed.
+    pub since: Option<Timestamp>,
     /// The one that is live, and the last that was given out.
     pub generation: i64,
     pub generations: i64,
@@ -62,6 +64,7 @@ impl ReaderRecord {
             timeout,
             every: None,
             paused: false,
+            since: None,
             generation: 1,
             generations: 1,
             rebuild: None,
@@ -128,6 +131,7 @@ pub struct Trouble {
 pub struct SourcePosition {
     /// The server's system identifier, and the database.
     pub system: String,
+    pub timeline: u64,
     pub slot: String,
     pub tables: Vec<String>,
     /// Every transaction that committed before this has been sent. It is 0 until the slot and its snapshot are whole.
@@ -136,6 +140,8 @@ pub struct SourcePosition {
     pub partial: Option<(u64, u64)>,
     /// It must send a snapshot before it has an `lsn`.
     pub owes_snapshot: bool,
+    /// The source's log was once seen to end before it, so what is there now is another history.
+    pub is_void: bool,
     /// How many bytes of log the slot held when that was last seen.
     pub held: u64,
 }

@@ -132,7 +132,7 @@ pub enum ReaderLock {
     Inline,
     /// Shared. The transaction is ended if it sits idle for this long.
     Batch(Duration),
-    /// It waits only a moment for the others, and is ended alike.
+    /// It waits only a moment for the others, and is ended alike. It is the first call of its transaction.
     Alone(Duration),
 }
 

@@ -80,10 +80,20 @@ impl App {
 
     pub(super) fn event_mistakes(&self) -> Vec<String> {
         let (mut found, mut seen) = (Vec::from_iter(self.events.upcasters.mistakes()), BTreeSet::new());
+        let mut tables = BTreeSet::new();
         for definition in &self.events.readers {
             let mut mistakes = definition.mistakes();
             if !seen.insert(&definition.name) {
                 mistakes.push("has the name of another".into());
+            }
+            for table in definition
+                .tables
+                .iter()
+                .filter(|table| !tables.insert((&definition.ancillary, table.to_lowercase())))
+            {
+                mistakes.push(format!(
+                    "has the table {table}, which is declared already: a rebuild replaces all its rows"
+                ));
             }
             let is_declared = |store: &str| {
                 self.ancillaries.iter().any(|(name, ..)| *store == format!("{}/{name}", self.name))

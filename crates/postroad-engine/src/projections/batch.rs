@@ -50,7 +50,7 @@ pub(super) async fn blame(mut lazy: Lazy, failed: Failed) -> Setback {
         }
         _ => {}
     }
-    if passes(&failed.error) { Setback::Other(failed.error) } else { Setback::Events(failed) }
+    Setback::Events(failed)
 }
 
 impl Worker {

@@ -34,7 +34,7 @@ pub(crate) struct Definition {
     pub(super) timeout: Duration,
     pub(super) inline: bool,
     pub(super) every: Option<Duration>,
-    pub(super) tables: Vec<String>,
+    pub tables: Vec<String>,
     pub(super) start: Start,
     pub(super) handlers: Vec<Erased>,
     by_name: BTreeMap<&'static str, usize>,

@@ -17,6 +17,8 @@ use crate::events::log_page;
 
 /// How often a rebuild tries an event before it lists it as an error.
 const TRIES: u32 = 3;
+/// How often a handler may meet an outage or a conflict before that counts as its failure.
+const STUMBLES: u32 = 5;
 /// A rebuild waits while it has this many errors that nobody has accepted.
 const OPEN_ERRORS: u64 = 100;
 
@@ -33,12 +35,14 @@ pub(super) struct Lane {
     /// A larger batch has run out of time.
     largest: Option<usize>,
     failures: u32,
+    /// How often in a row its handler has met an outage or a conflict.
+    stumbles: u32,
     pub retry: Option<Instant>,
 }
 
 enum Stride {
     Moved,
-    /// A batch has failed, and the next is smaller.
+    /// A batch has failed, and the next may be smaller.
     Narrowed,
     /// The lane's first event fails by itself.
     Culprit(Error),
@@ -49,7 +53,11 @@ impl Worker {
     /// The event, if it is one for the code to apply. With `live`, none that was applied inline is.
     pub fn sift(&self, stored: StoredEvent, live: Option<i64>) -> Option<Event> {
         let marked = live.and_then(|_| mark(stored.marks.as_deref(), &self.definition.name));
-        if !self.definition.follows(&stored.stream) || marked.is_some() && marked == live {
+        let since = self.state.record.since.filter(|_| self.context.site.location().is_some());
+        if since.is_some_and(|since| stored.at < since)
+            || !self.definition.follows(&stored.stream)
+            || marked.is_some() && marked == live
+        {
             return None;
         }
         let mut event = Event::new(&self.context, stored);
@@ -69,6 +77,7 @@ impl Worker {
         let (context, size) = (self.context.clone(), self.definition.batch);
         let read = |after: u64| log_page(&context, after, (end - after).min(size as u64) as usize);
         if lane.from != from || lane.to <= from {
+            (lane.from, lane.to) = (from, from);
             let mut page = match lane.ahead.take() {
                 Some((after, page)) if after == from => page,
                 _ => match read(from).await {
@@ -78,7 +87,7 @@ impl Worker {
                 },
             };
             page.retain(|event| position(event) <= end);
-            (lane.from, lane.to) = (from, page.last().map_or(from, position));
+            lane.to = page.last().map_or(from, position);
             let (shards, live) =
                 (self.state.record.shards, rebuild.is_none().then_some(self.state.record.generation));
             let own = page.into_iter().filter(|event| shard_of(&event.stream, shards) == shard);
@@ -97,18 +106,30 @@ impl Worker {
             Ok(done) => {
                 lane.from = reached(done);
                 lane.events.drain(..done);
+                lane.largest =
+                    lane.largest.map(|largest| largest + done.div_ceil(4)).filter(|largest| *largest < size);
+                lane.stumbles = 0;
                 let left = lane.suspects.map_or(0, |(count, _)| count.saturating_sub(done));
                 (lane.suspects, lane.failures) = ((left > 0).then_some((left, left.div_ceil(2))), 0);
                 return Ok(Stride::Moved);
             }
             Err(Setback::Other(error)) if passes(&error) => return Err(error),
             Err(Setback::Other(error)) => return Ok(Stride::Blocked(error)),
+            // It may be this store's doing, or else another database's, at this event for good.
+            Err(Setback::Events(Failed { error, .. })) if passes(&error) && lane.stumbles < STUMBLES => {
+                lane.stumbles += 1;
+                context.monitor.report(&self.definition.name, &error);
+                sleep(context.entropy.jitter(Duration::from_millis(4 << lane.stumbles))).await;
+                return Ok(Stride::Narrowed);
+            }
             Err(Setback::Events(failed)) => failed,
         };
         lane.suspects =
             Some((suspects.end, if suspects.start > 0 { suspects.start } else { suspects.end.div_ceil(2) }));
         if suspects == (0..1) {
-            return Ok(Stride::Culprit(error));
+            // A rebuild would go on without the event.
+            let waits = rebuild.is_some() && passes(&error);
+            return Ok(if waits { Stride::Blocked(error) } else { Stride::Culprit(error) });
         }
         if suspects.len() > 1 {
             let (definition, count, why) = (&self.definition, suspects.len(), error.message());
@@ -198,7 +219,7 @@ impl Worker {
         self.lanes.insert((shard, true), lane);
         let moved = obstacle.is_none();
         if !moved || was_blocked || self.index == 0 && self.setback.is_none() {
-            self.set_obstacle(obstacle).await?;
+            self.set_obstacle(shard, obstacle).await?;
         }
         Ok(moved)
     }

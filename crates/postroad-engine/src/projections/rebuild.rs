@@ -1,15 +1,17 @@
 //! What only the first agent of a reader does: it makes a rebuild's tables, switches to them, and tidies up.
 
-use postroad_core::readers::ReaderState;
+use postroad_core::readers::{RECORD, ReaderState};
 use postroad_core::store::{EventWork, Folder, Shadow, Transaction};
 use postroad_core::{Error, Result, faults, hash, limits};
 use tokio::time::Instant;
 
 use super::Definition;
+use super::batch::opened;
 use super::definition::{position, shard_of};
 use super::fold::{Pass, Work, passes};
 use super::records::{self, IDLE, undo};
 use super::worker::Worker;
+use crate::agents::commit;
 use crate::context::Context;
 use crate::events::log_page;
 use crate::steps::Output;
@@ -103,7 +105,7 @@ impl Worker {
         if passes(&error) && failures < 5 || self.state.record.rebuild.is_none() {
             return Err(error);
         }
-        self.set_obstacle(Some(error)).await.map(|()| false)
+        self.set_obstacle(0, Some(error)).await.map(|()| false)
     }
 
     async fn alone(&self, chore: Chore, head: u64) -> Result<()> {
@@ -168,8 +170,7 @@ impl Worker {
         output: &mut Output,
     ) -> Result<()> {
         let ReaderState { record, checkpoints, .. } = state;
-        let is_sound = checkpoints.iter().all(|checkpoint| checkpoint.trouble.is_none());
-        let head = if record.inline && is_sound { self.context.head().await? } else { 0 };
+        let head = if record.inline { self.context.head().await? } else { 0 };
         let gaps = checkpoints.iter().map(|checkpoint| (checkpoint.rebuilt, checkpoint.position.max(head)));
         let gap = gaps.filter(|(from, to)| from < to).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         let (mut after, end) = gap.unwrap_or_default();
@@ -187,12 +188,14 @@ impl Worker {
             let pass = Pass::new(&self.context, &self.definition, record);
             pass.apply(Work::Open(work), output, &events, None).await.map_err(|failed| failed.error)?;
         }
-        checkpoints.iter_mut().for_each(|checkpoint| checkpoint.position = checkpoint.position.max(head));
+        for checkpoint in checkpoints.iter_mut().filter(|checkpoint| checkpoint.position < head) {
+            (checkpoint.position, checkpoint.moved, checkpoint.trouble) = (head, self.now(), None);
+        }
         Ok(())
     }
 
-    /// Notes why the rebuild cannot go on, or that it can.
-    pub async fn set_obstacle(&mut self, error: Option<Error>) -> Result<()> {
+    /// Notes why the rebuild cannot go on, or that it can. It only shares the lock, since that may be the obstacle.
+    pub async fn set_obstacle(&mut self, shard: usize, error: Option<Error>) -> Result<()> {
         let (name, text) =
             (&self.definition.name, error.as_ref().map(|error| limits::error_text(error.message())));
         if let (Some(error), Some(why)) = (&error, &text) {
@@ -200,16 +203,16 @@ impl Worker {
             self.context.monitor.count_error(error);
             self.context.monitor.report(name, &faults::SWITCH_BLOCKED.error(message));
         }
-        let Some(known) = self.state.record.rebuild.clone().filter(|known| known.obstacle != text) else {
+        let mut state = self.state.clone();
+        let Some(rebuild) = state.record.rebuild.as_mut().filter(|rebuild| rebuild.obstacle != text) else {
             return Ok(());
         };
-        let noted = records::steer(&self.context, name, |state, _| {
-            let same =
-                state.record.rebuild.iter_mut().filter(|rebuild| rebuild.generation == known.generation);
-            same.for_each(|rebuild| rebuild.obstacle.clone_from(&text));
-            Ok(None)
-        });
-        noted.await?;
+        rebuild.obstacle = text;
+        let mut transaction = opened(self.begin(shard, None)).await?;
+        if let Err(error) = records::put(&mut *transaction, &[state.row(RECORD)], None).await {
+            return undo(transaction, error).await;
+        }
+        commit(&self.context, self.lease.as_ref(), transaction, Output::default()).await?;
         self.reload().await
     }
 }

@@ -80,12 +80,13 @@ pub(super) fn check_kind(state: &ReaderState, kind: ReaderKind) -> Result<()> {
 pub(super) async fn declare(
     context: &Context,
     definition: &Definition,
-    position: u64,
+    (position, since): (u64, Option<Timestamp>),
 ) -> Result<ReaderState> {
     let name = &definition.name;
     for _ in 0..TRIES {
         let Some(state) = load(context, name).await? else {
-            let state = fresh(context, definition, position, now(context).await?);
+            let mut state = fresh(context, definition, position, now(context).await?);
+            state.record.since = since;
             match save(context, None, begin(context).await?, &state, Output::default()).await {
                 Err(error) if !error.is(faults::CONFLICT) => return Err(error),
                 _ => continue,

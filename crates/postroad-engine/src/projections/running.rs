@@ -37,15 +37,18 @@ impl Definition {
         guests.chain([&context.directory.main]).filter(|site| self.runs_in(context, site)).cloned().collect()
     }
 
-    /// With `first`, it is being deployed. A tenant store that comes later has no events that are too old.
-    pub(super) async fn declare(&self, context: &Context, first: bool) -> Result<ReaderState> {
+    /// With `first`, it is being deployed. A tenant store that was not reached then goes by the main store's time.
+    pub(super) async fn declare(&self, context: &Arc<Context>, first: bool) -> Result<ReaderState> {
         let is_tenants = context.site.location().is_some();
-        let position = match self.start {
-            Start::After(position) if !is_tenants => position,
-            Start::Now if first || !is_tenants => context.head().await?,
-            _ => 0,
+        let start = match self.start {
+            Start::After(position) => (if is_tenants { 0 } else { position }, None),
+            Start::Now if !is_tenants => (context.head().await?, Some(records::now(context).await?)),
+            Start::Now if first => (context.head().await?, None),
+            Start::Now => {
+                (0, records::load(context.main(), &self.name).await?.and_then(|main| main.record.since))
+            }
         };
-        records::declare(context, self, position).await
+        records::declare(context, self, start).await
     }
 }
 
@@ -80,7 +83,7 @@ pub(crate) async fn declare_all(main: &Arc<Context>) -> Result<()> {
         for site in
             definition.sites(main).iter().filter(|site| is_due_everywhere || site.location().is_none())
         {
-            match async { definition.declare(&*main.at(site).await?, true).await }.await {
+            match async { definition.declare(&main.at(site).await?, true).await }.await {
                 Err(error) if !site.is_main() && error.is_transient() => {
                     main.monitor.report(&site.name, &error)
                 }

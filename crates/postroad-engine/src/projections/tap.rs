@@ -31,6 +31,11 @@ impl Tap {
         Ok(Self(worker))
     }
 
+    /// Takes in what others have done.
+    pub async fn reload(&mut self) -> Result<()> {
+        self.0.reload().await
+    }
+
     /// Whether nobody has stored a position of late.
     pub fn is_still(&self) -> bool {
         self.0.now().since(self.checkpoint().moved) > Self::PULSE * 2
@@ -83,9 +88,8 @@ impl Tap {
     }
 
     /// Notes how much log the slot holds while the position stays, and the reason if that is a failure. It fences
-    /// out any other hold.
+    /// out any other hold, and fails as a commit does.
     pub async fn stand(&mut self, error: Option<&Error>, held: Option<u64>) -> Result<()> {
-        self.0.reload().await?;
         let mut checkpoint = self.checkpoint();
         error.iter().for_each(|error| {
             checkpoint.fail(error.fault().id(), limits::error_text(error.message()), self.0.now())

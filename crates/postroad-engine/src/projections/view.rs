@@ -1,6 +1,6 @@
 //! Ready-made projections: a JSON document for each key.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -49,7 +49,7 @@ impl<V: Default + Serialize + DeserializeOwned + Send + 'static> View<V> {
         self.on_keys(|_: &E, event| [event.stream().to_owned()], evolve)
     }
 
-    /// What an event does to each of the documents that `keys` names, so that many streams can meet in one.
+    /// What an event does to each of the documents that `keys` names, once, so that many streams can meet in one.
     pub fn on_keys<E: Message, K: IntoIterator<Item = String>>(
         self,
         keys: impl Fn(&E, &Event) -> K + Send + Sync + 'static,
@@ -118,7 +118,7 @@ async fn apply<V: Serialize + DeserializeOwned>(
             let next = places.len();
             Ok(*places.entry((event.tenant().unwrap_or_default().into(), key)).or_insert(next))
         };
-        changes.push((keys.into_iter().map(place).collect::<Result<Vec<_>>>()?, change, event));
+        changes.push((keys.into_iter().map(place).collect::<Result<BTreeSet<_>>>()?, change, event));
     }
     let (folder, shared) = (Folder::view(&fold.pass.definition.name, fold.pass.generation), fold.pass.shared);
     let work = fold.work().await?;

@@ -73,7 +73,13 @@ impl Run {
             if self.source.is_some() {
                 capture.remove(bus).await?;
             } else {
-                Tap::open(bus, &name, None).await?.remove().await?;
+                let tap = Tap::open(bus, &name, None).await?;
+                if !tap.is_still() {
+                    return Err(Stop::Failed(format!(
+                        "the capture {name:?} has run within the last 20 s: stop it, and wait"
+                    )));
+                }
+                tap.remove().await?;
                 slot.iter().for_each(|slot| {
                     say(format!(
                         "warning: if its source is still there, drop the slot and the publication {slot}"

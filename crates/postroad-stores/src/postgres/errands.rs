@@ -19,6 +19,8 @@ use crate::sql::params;
 
 /// The pause after a notification, in which further ones are merged.
 const COALESCE: Duration = Duration::from_millis(4);
+/// How many such pauses a notification of nothing but events may wait. Their readers work in batches anyway.
+const EVENT_PAUSES: u32 = 6;
 const MOST_PENDING: usize = 4096;
 
 type Waker = Arc<dyn Fn(Wake) + Send + Sync>;
@@ -140,7 +142,15 @@ async fn run(server: Arc<Server>, pool: Arc<Pool>) {
         match done {
             _ if closing => return,
             Ok(false) => {}
-            Ok(true) => sleep(COALESCE).await,
+            Ok(true) => {
+                for _ in 0..EVENT_PAUSES {
+                    sleep(COALESCE).await;
+                    let pending = lock(&requests.pending);
+                    if pending.wake != Wake::EVENTS || !pending.is_empty() || pending.closing {
+                        break;
+                    }
+                }
+            }
             Err(_) => sleep(Duration::from_millis(250)).await,
         }
     }

@@ -162,6 +162,10 @@ impl Session for PgSession<'_> {
         &super::DIALECT
     }
 
+    fn can_undo(&self) -> bool {
+        !matches!(self.holder, Holder::Borrowed(_))
+    }
+
     async fn run(&mut self, sql: &str, params: &[Param<'_>]) -> Result<(Vec<Row>, usize)> {
         // A query writes nothing, or is the fence.
         self.check_step(sql.starts_with("select")).await?;
@@ -229,6 +233,10 @@ impl Session for PgSession<'_> {
             }
         };
         let alone = matches!(lock, ReaderLock::Alone(_));
+        if alone {
+            // It must see what those whom it waits for have written, whatever the database's default.
+            self.script("set transaction isolation level read committed").await?;
+        }
         self.run("select postroad.lock_reader($1, $2, $3)", params![name, alone, idle]).await.map(drop)
     }
 

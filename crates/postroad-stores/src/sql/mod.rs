@@ -158,6 +158,10 @@ pub(crate) trait Driver: Send + Sync + std::fmt::Debug {
 pub(crate) trait Session: Send {
     fn connection(&mut self) -> &mut AnyConnection;
     fn dialect(&self) -> &'static Dialect;
+    /// Whether dropping it undoes all that it has done.
+    fn can_undo(&self) -> bool {
+        true
+    }
     /// Runs one statement, and returns the rows that it gave and how many it changed.
     async fn run(&mut self, sql: &str, params: &[Param<'_>]) -> Result<(Vec<Row>, usize)>;
     /// Runs statements that take no parameters, for as long as a migration may take.

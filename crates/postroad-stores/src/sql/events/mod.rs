@@ -12,7 +12,7 @@ use postroad_core::store::*;
 use postroad_core::{Result, Timestamp, faults};
 
 use super::commits::StepTransaction;
-use super::{Access, FromRow, Param, Row, SqlStore, columns, params};
+use super::{Access, FromRow, Param, Row, Session, SqlStore, columns, params};
 
 /// Positions and versions are never this high, so one that a user names can be cut to it.
 fn int(number: u64) -> i64 {
@@ -34,6 +34,16 @@ impl FromRow for Piece {
 
 const READERS: &str = "select name, part, version, state from postroad.readers";
 
+impl SqlStore {
+    /// An append takes several statements, and half of them would leave a gap in a stream for good.
+    async fn lent<'c>(&self, connection: &'c mut AnyConnection) -> Result<Box<dyn Session + 'c>> {
+        let session = self.driver.borrow(connection, true).await?;
+        let why =
+            "cannot append in a transaction that was begun by a statement: begin it with sqlx's `begin`";
+        if session.can_undo() { Ok(session) } else { Err(faults::STORE_REFUSED.error(why)) }
+    }
+}
+
 #[async_trait]
 impl Events for SqlStore {
     async fn append(
@@ -42,7 +52,7 @@ impl Events for SqlStore {
         within: Option<&mut AnyConnection>,
     ) -> Result<Vec<Written>> {
         let mut session = match within {
-            Some(connection) => self.driver.borrow(connection, true).await?,
+            Some(connection) => self.lent(connection).await?,
             None => {
                 if let Some(append) =
                     appends::simple(appends).filter(|_| !self.driver.dialect().places_appends)
@@ -66,7 +76,7 @@ impl Events for SqlStore {
     }
 
     async fn borrow<'c>(&self, connection: &'c mut AnyConnection) -> Result<Box<dyn Borrowed + 'c>> {
-        Ok(Box::new(StepTransaction(self.driver.borrow(connection, true).await?)))
+        Ok(Box::new(StepTransaction(self.lent(connection).await?)))
     }
 
     async fn place_events(&self) -> Result<Tip> {

@@ -107,7 +107,9 @@ async fn a_source_that_is_not_set_up_gets_the_exact_change_to_make() {
     };
     rig.sql(
         "create table bare (n int); create unlogged table quick (id int primary key); create view seen as select 1;
-         create role reader login password 'secret'; create role copier login replication password 'se@cret'",
+         create table parted (id int primary key) partition by hash (id); alter table parted replica identity full;
+         create table part partition of parted for values with (modulus 1, remainder 0);
+         create role reader login password 'secret'; create role copier login replication password 'se@c''r+e\\t'",
     );
     let (of, as_role) = (
         |url: &str, table: &str| Capture::new("q", url).table(table),
@@ -122,6 +124,8 @@ async fn a_source_that_is_not_set_up_gets_the_exact_change_to_make() {
         (of(&rig.url, "bare"), "`alter table bare replica identity full`"),
         (of(&rig.url, "quick"), "`alter table quick set logged`"),
         (of(&rig.url, "seen"), "not a table"),
+        (of(&rig.url, "parted"), "part has another replica identity"),
+        (of(&format!("{}?sslcert=client.crt", rig.url), "t"), "takes no parameters but"),
         (of("mysql://host", "t"), "only PostgreSQL"),
         (Capture::new("q", &rig.url), "has no table"),
     ] {
@@ -133,10 +137,19 @@ async fn a_source_that_is_not_set_up_gets_the_exact_change_to_make() {
             && sighted(&rig.bus.metrics(), faults::CAPTURE_REFUSED) > 0
     );
 
-    let copier = of(&as_role("copier:se%40cret@"), "t").queue("q");
+    let copier = of(&as_role("copier:se%40c%27r%2Be%5Ct@"), "t").queue("q");
     let refusal = rig.refusal(copier.clone()).await;
     rig.sql(refusal.message().split('`').nth(1).unwrap_or_else(|| panic!("{refusal}")));
     let _running = rig.start(copier).await;
+    rig.sql("insert into t values (1)");
+    assert_eq!(rig.gist(1).await, "Insert 1");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_source_is_reached_by_tls_that_is_verified() {
+    let Some(rig) = Rig::new(Postgres::start_with_tls(), Kind::Memory).await else { return };
+    let url = format!("{}?sslmode=verify-full&ssl-ca={}", rig.url, rig.server.ca_file().display());
+    let _running = rig.start(Capture::new("q", url).table("t").queue("q")).await;
     rig.sql("insert into t values (1)");
     assert_eq!(rig.gist(1).await, "Insert 1");
 }

@@ -149,3 +149,44 @@ async fn an_idle_table_holds_no_log_and_a_paused_capture_shows_what_it_holds() {
     eventually("it is reported", async || sighted(&node.bus().metrics(), faults::WAL_HELD) > 0).await;
     assert!(postroad(&rig.store, "doctor").await.out.contains("2048 MiB"));
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_source_that_has_gone_back_stays_so_though_its_log_grows_again() {
+    let Some(rig) = Rig::new(Postgres::start(), Kind::Sqlite).await else { return };
+    rig.stop(rig.start(rig.capture()).await).await;
+    // As if the source had been restored, with its slot.
+    let mut tap = postroad_engine::Tap::open(&rig.bus, "q", None).await.unwrap();
+    let mut position = tap.position().unwrap().clone();
+    position.lsn += 1 << 20;
+    tap.commit(Vec::new(), false, position).await.unwrap();
+    for _ in 0..2 {
+        assert!(rig.refusal(rig.capture()).await.message().contains("has gone back"));
+        rig.sql("insert into t select coalesce(max(id), 0) + 1 from t; select pg_switch_wal()");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_capture_goes_on_in_a_new_timeline_only_from_before_the_fork() {
+    let Some(mut rig) = Rig::new(Postgres::start(), Kind::Sqlite).await else { return };
+    rig.stop(rig.start(rig.capture()).await).await;
+    let fork = |rig: &mut Rig| {
+        let folder = rig.sql("show data_directory");
+        std::fs::write(format!("{folder}/standby.signal"), "").unwrap();
+        rig.server.restart();
+        rig.server.promote();
+    };
+    fork(&mut rig);
+    let running = rig.start(rig.capture()).await;
+    rig.sql("insert into t values (1)");
+    assert_eq!(rig.gist(1).await, "Insert 1");
+    rig.stop(running).await;
+
+    // As if it had read more of the old primary than the new one has.
+    let mut tap = postroad_engine::Tap::open(&rig.bus, "q", None).await.unwrap();
+    let mut position = tap.position().unwrap().clone();
+    position.lsn += 1 << 20;
+    tap.commit(Vec::new(), false, position).await.unwrap();
+    fork(&mut rig);
+    rig.sql("insert into t values (2); select pg_switch_wal()");
+    assert!(rig.refusal(rig.capture()).await.message().contains("has gone back"));
+}

@@ -5,9 +5,11 @@ use postroad::Mode;
 use super::*;
 
 on_stores!([Sqlite, Postgres]: an_inline_projection_commits_with_the_append_and_its_failure_undoes_that);
+on_stores!([Postgres]: a_switch_waits_for_an_open_append_and_counts_it_once_under_any_isolation);
 on_stores!([Memory, Sqlite, Postgres]:
     an_inline_view_keeps_each_streams_order_beside_an_appender_that_lacks_it,
     an_inline_view_never_goes_back_while_it_is_rebuilt_under_load,
+    an_inline_view_that_is_stuck_does_not_switch_to_a_version_without_its_later_events,
 );
 
 async fn an_inline_projection_commits_with_the_append_and_its_failure_undoes_that(store: TestStore) {
@@ -79,4 +81,69 @@ async fn an_inline_view_never_goes_back_while_it_is_rebuilt_under_load(store: Te
     let (a, b, ()) = tokio::join!(write("a"), write("b"), rebuild);
     caught_up(bus, "numbers").await;
     assert_eq!((document(&view, "a").await, document(&view, "b").await), (Some(a), Some(b)));
+}
+
+async fn an_inline_view_that_is_stuck_does_not_switch_to_a_version_without_its_later_events(
+    store: TestStore,
+) {
+    let books = Books::new();
+    books.poison([1]);
+    let node = start(bank().view(books.view().inline()), &store).await;
+    let view = node.bus().projection("numbers");
+    sender(&store).await.append(added("a", [1])).await.unwrap();
+    node.bus().append(added("b", [2])).await.unwrap();
+    failing_at(&view, 1).await;
+    view.rebuild().await.unwrap();
+    until(&view, "it is blocked", |status| status.rebuild.as_ref().unwrap().obstacle.is_some()).await;
+    assert_eq!(document(&view, "b").await, Some(vec![2]));
+    books.poison([]);
+    switched(&view).await;
+    assert_eq!((document(&view, "a").await, document(&view, "b").await), (Some(vec![1]), Some(vec![2])));
+}
+
+async fn a_switch_waits_for_an_open_append_and_counts_it_once_under_any_isolation(store: TestStore) {
+    use sqlx::Connection;
+    let server = postroad_testkit::servers::Postgres::shared().unwrap();
+    let database = store.url.rsplit('/').next().unwrap();
+    server.psql(
+        &store.url,
+        &format!("alter database {database} set default_transaction_isolation = 'repeatable read'"),
+    );
+    let books = Books::new();
+    let node = open(bank().projection(books.projection().inline()), &store).await;
+    let (bus, handle) = (node.bus(), node.bus().projection("totals"));
+    bus.append(added("a", [1])).await.unwrap();
+    caught_up(bus, "totals").await;
+    books.poison([1]);
+    handle.rebuild().await.unwrap();
+    until(&handle, "it is blocked", |status| status.rebuild.as_ref().unwrap().is_blocked()).await;
+    bus.store()
+        .mark("bank", "projection://bank/totals", &postroad_core::store::Mark::Paused(true))
+        .await
+        .unwrap();
+    eventually("its agent has stopped", async || {
+        bus.store().board("bank", None).await.unwrap().holder("projection://bank/totals").is_none()
+    })
+    .await;
+    handle.accept_errors().await.unwrap();
+
+    let mut connection = sqlx::PgConnection::connect(&store.url).await.unwrap();
+    let mut transaction = connection.begin_with("begin isolation level read committed").await.unwrap();
+    bus.within(&mut transaction).append(added("b", [2])).await.unwrap();
+    bus.store()
+        .mark("bank", "projection://bank/totals", &postroad_core::store::Mark::Paused(false))
+        .await
+        .unwrap();
+    let waits = "select count(*) from pg_stat_activity where datname = current_database() and wait_event = 'advisory'";
+    eventually("the switch waits", async || server.psql(&store.url, waits) == "1").await;
+    transaction.commit().await.unwrap();
+    switched(&handle).await;
+    assert_eq!(totals(bus).await, [2]);
+
+    sqlx::raw_sql("begin").execute(&mut connection).await.unwrap();
+    is_refused(
+        bus.within(&mut connection).append(added("b", [3])).await,
+        faults::STORE_REFUSED,
+        "sqlx's `begin`",
+    );
 }

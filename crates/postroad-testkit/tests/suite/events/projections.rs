@@ -70,7 +70,7 @@ async fn a_batch_that_fails_as_a_whole_is_narrowed_to_its_one_event(store: TestS
 
 async fn a_view_folds_many_streams_and_is_read_by_key_and_by_page(store: TestStore) {
     let parity = View::new("parity").on_keys(
-        |Added(n): &Added, _| [format!("{}", n % 2), "all".into()],
+        |Added(n): &Added, _| [format!("{}", n % 2), "all".into(), "all".into()],
         |sum: &mut i64, Added(n), _| *sum += n,
     );
     let node = start(bank().view(Books::new().view()).view(parity), &store).await;
@@ -174,6 +174,7 @@ async fn an_event_that_cannot_be_read_a_panic_and_a_hang_each_stop_a_reader(stor
             1 => std::panic::resume_unwind(Box::new("on purpose")),
             2 => std::future::pending().await,
             3 => fold.send(Outgoing::json("told", "{")),
+            4 => return Err("another database says: deadlock detected".into()),
             _ => fold.send(Told(n)),
         }
         Ok(())
@@ -181,7 +182,7 @@ async fn an_event_that_cannot_be_read_a_panic_and_a_hang_each_stop_a_reader(stor
     let node =
         start(bank().reader(Reader::new("r").on(misbehave).timeout(Duration::from_millis(50))), &store).await;
     node.bus()
-        .append(Append::to("a").event(Outgoing::json("added", "[]")).events([1, 2, 3, 4].map(Added)))
+        .append(Append::to("a").event(Outgoing::json("added", "[]")).events([1, 2, 3, 4, 5].map(Added)))
         .await
         .unwrap();
     let reader = node.bus().projection("r");
@@ -190,6 +191,7 @@ async fn an_event_that_cannot_be_read_a_panic_and_a_hang_each_stop_a_reader(stor
         faults::STEP_PANICKED,
         faults::STEP_TIMED_OUT,
         faults::INVALID_MESSAGE,
+        faults::CONFLICT,
     ]) {
         assert_eq!(failing_at(&reader, position).await.fault, Some(fault));
         reader.skip(position, "a test").await.unwrap();
@@ -227,7 +229,9 @@ async fn mistakes_in_projections_are_named_at_the_start() {
     }
     let app = bank()
         .projection(Projection::new("tableless").on(any))
-        .projection(Projection::new("a#b").table("public.t").on(any).on(any).shards(0).batch(0))
+        .projection(
+            Projection::new("a#b").table("public.t").table("t").table("T").on(any).on(any).shards(0).batch(0),
+        )
         .reader(Reader::new("tableless").ancillary("typo"));
     let error = app.start("memory://").await.unwrap_err().to_string();
     let mistakes = [
@@ -238,7 +242,9 @@ async fn mistakes_in_projections_are_named_at_the_start() {
         "1 to 64 shards",
         "a batch of 1",
     ];
-    for words in mistakes.into_iter().chain(["has no handler", "the name of another", "bank/typo"]) {
+    for words in
+        mistakes.into_iter().chain(["has no handler", "declared already", "the name of another", "bank/typo"])
+    {
         assert!(error.contains(words), "{words}: {error}");
     }
 }

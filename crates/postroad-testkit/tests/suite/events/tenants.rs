@@ -50,3 +50,21 @@ async fn an_ancillary_store_has_its_own_log(store: TestStore) {
     assert_eq!(document(&caught_up(&side, "numbers").await, "a").await, Some(vec![2]));
     is_refused(node.bus().projection("numbers").status().await, faults::NOT_FOUND, "\"main\"");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_of_new_events_leaves_the_history_of_a_store_that_was_away_when_it_was_deployed() {
+    use crate::tenants::estate::{Estate, SECOND};
+    let estate = Estate::new(1).await;
+    let operator = estate.sender.node.bus();
+    let theirs = operator.tenant("t0").await.unwrap();
+    theirs.append(added("a", [1, 2])).await.unwrap();
+    operator.disable_tenant("t0").await.unwrap();
+    tokio::time::sleep(SECOND).await;
+    let member = estate
+        .start(App::new("bank").reader(postroad::Reader::new("r").from_now().forward_to::<Added>("told")))
+        .await;
+    operator.enable_tenant("t0").await.unwrap();
+    theirs.append(added("a", [3])).await.unwrap();
+    caught_up(&member.node.bus().tenant("t0").await.unwrap(), "r").await;
+    assert_eq!(told(&theirs).await, 1);
+}

@@ -1,0 +1,65 @@
+//! One URL for two libraries, so that the replication connection is to the same place, and as safe, as the other.
+
+use std::fmt::Display;
+
+use postroad_core::Result;
+use sqlx::ConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
+use url::{Url, form_urlencoded};
+
+use crate::source::refused;
+
+const ROOTS: [&str; 3] = ["sslrootcert", "ssl-root-cert", "ssl-ca"];
+const OTHERS: [&str; 8] = ["sslmode", "ssl-mode", "host", "hostaddr", "port", "dbname", "user", "password"];
+
+/// sqlx's options, and the same as `keyword='value'` pairs for replication.
+pub(crate) fn parse(url: &str) -> Result<(PgConnectOptions, String)> {
+    let unusable =
+        |why: &dyn Display| refused(format!("the source is not a usable `postgres://` URL: {why}"));
+    let given = Url::parse(url).map_err(|error| unusable(&error))?;
+    if !["postgres", "postgresql"].contains(&given.scheme()) {
+        return Err(unusable(&"only PostgreSQL can be captured"));
+    }
+    // It is not named, since it may be a misplaced part of a password.
+    if given.query_pairs().any(|(name, _)| !ROOTS.contains(&&*name) && !OTHERS.contains(&&*name)) {
+        return Err(unusable(
+            &"it takes no parameters but sslmode, sslrootcert, host, port, dbname, user and password",
+        ));
+    }
+    let options = PgConnectOptions::from_url(&given).map_err(|error| unusable(&error))?;
+    if options.get_socket().is_some() || options.get_host().starts_with('/') {
+        return Err(unusable(&"replication needs a host and a port, not a socket"));
+    }
+    // That is the only way to a password that sqlx took from the environment or the password file.
+    let lossy = options.clone().host("host").username("user").database("database").to_url_lossy();
+    let password = lossy
+        .password()
+        .and_then(|encoded| Some(form_urlencoded::parse(encoded.as_bytes()).next()?.0.into_owned()));
+    let root = given
+        .query_pairs()
+        .filter(|(name, _)| ROOTS.contains(&&**name))
+        .last()
+        .map(|(_, root)| root.into_owned());
+    let mode = match options.get_ssl_mode() {
+        PgSslMode::Disable => "disable",
+        PgSslMode::Allow => "allow",
+        PgSslMode::Prefer => "prefer",
+        PgSslMode::Require => "require",
+        PgSslMode::VerifyCa => "verify-ca",
+        PgSslMode::VerifyFull => "verify-full",
+    };
+    let pairs = [
+        ("host", Some(options.get_host().trim_matches(['[', ']']).into())),
+        ("port", Some(options.get_port().to_string())),
+        ("user", Some(options.get_username().into())),
+        ("dbname", Some(options.get_database().unwrap_or(options.get_username()).into())),
+        ("password", password),
+        ("sslmode", Some(mode.into())),
+        ("sslrootcert", root.or(std::env::var("PGSSLROOTCERT").ok())),
+    ];
+    let pair = |(keyword, value): (&str, Option<String>)| {
+        Some(format!("{keyword}='{}' ", value?.replace('\\', "\\\\").replace('\'', "\\'")))
+    };
+    let pairs = String::from_iter(pairs.into_iter().filter_map(pair));
+    Ok((options.disable_statement_logging(), pairs + "replication=database connect_timeout=10"))
+}
