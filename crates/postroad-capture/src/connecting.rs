@@ -12,7 +12,7 @@ use crate::source::refused;
 const ROOTS: [&str; 3] = ["sslrootcert", "ssl-root-cert", "ssl-ca"];
 const OTHERS: [&str; 8] = ["sslmode", "ssl-mode", "host", "hostaddr", "port", "dbname", "user", "password"];
 
-/// sqlx's options, and the same as `keyword='value'` pairs for replication.
+/// sqlx's options, and a URL for replication that has all of them in its query.
 pub(crate) fn parse(url: &str) -> Result<(PgConnectOptions, String)> {
     let unusable =
         |why: &dyn Display| refused(format!("the source is not a usable `postgres://` URL: {why}"));
@@ -57,9 +57,12 @@ pub(crate) fn parse(url: &str) -> Result<(PgConnectOptions, String)> {
         ("sslmode", Some(mode.into())),
         ("sslrootcert", root.or(std::env::var("PGSSLROOTCERT").ok())),
     ];
-    let pair = |(keyword, value): (&str, Option<String>)| {
-        Some(format!("{keyword}='{}' ", value?.replace('\\', "\\\\").replace('\'', "\\'")))
-    };
-    let pairs = String::from_iter(pairs.into_iter().filter_map(pair));
-    Ok((options.disable_statement_logging(), pairs + "replication=database connect_timeout=10"))
+    let mut query = form_urlencoded::Serializer::new(String::from("replication=database&connect_timeout=10"));
+    query.extend_pairs(
+        pairs.into_iter().filter_map(|(name, value): (&str, Option<String>)| Some((name, value?))),
+    );
+    Ok((
+        options.disable_statement_logging(),
+        format!("postgres://host/?{}", query.finish().replace('+', "%20")),
+    ))
 }

@@ -53,9 +53,9 @@ async fn patiently<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 impl Replication {
-    pub async fn connect(pairs: String) -> Result<Self> {
+    pub async fn connect(url: String) -> Result<Self> {
         let connection = on_thread(move || {
-            let mut connection = PgReplicationConnection::connect(&pairs)?;
+            let mut connection = PgReplicationConnection::connect(&url)?;
             // It holds the exported snapshot, and it is the other connection that waits for a frozen capture.
             let settings = format!(
                 "{FORMATS}; set idle_in_transaction_session_timeout = 0; set idle_session_timeout = 0; set wal_sender_timeout = '60s'"

@@ -109,7 +109,7 @@ async fn a_source_that_is_not_set_up_gets_the_exact_change_to_make() {
         "create table bare (n int); create unlogged table quick (id int primary key); create view seen as select 1;
          create table parted (id int primary key) partition by hash (id); alter table parted replica identity full;
          create table part partition of parted for values with (modulus 1, remainder 0);
-         create role reader login password 'secret'; create role copier login replication password 'se@c''r+e\\t'",
+         create role reader login password 'secret'; create role copier login replication password 'se@c''r+e\\t ü'",
     );
     let (of, as_role) = (
         |url: &str, table: &str| Capture::new("q", url).table(table),
@@ -137,7 +137,7 @@ async fn a_source_that_is_not_set_up_gets_the_exact_change_to_make() {
             && sighted(&rig.bus.metrics(), faults::CAPTURE_REFUSED) > 0
     );
 
-    let copier = of(&as_role("copier:se%40c%27r%2Be%5Ct@"), "t").queue("q");
+    let copier = of(&as_role("copier:se%40c%27r%2Be%5Ct%20%C3%BC@"), "t").queue("q");
     let refusal = rig.refusal(copier.clone()).await;
     rig.sql(refusal.message().split('`').nth(1).unwrap_or_else(|| panic!("{refusal}")));
     let _running = rig.start(copier).await;

@@ -32,10 +32,16 @@ async fn under_pgbench_with_kills_tables_rebuilt_from_the_changes_equal_their_so
     let (start, mut random) =
         (|| command(&rig.store, &words).stderr(Stdio::null()).spawn().unwrap(), fastrand::Rng::with_seed(9));
     let count = async || depth(&rig.bus, "q").await.ready;
-    // The first is inside the snapshot.
-    for more in [1, 4_000].into_iter().chain((0..5).map(|_| random.u64(50..400))) {
+    let has_begun = async || {
+        rig.bus.projection("capture/q").status().await.unwrap().state == postroad::ProjectionState::Current
+    };
+    // The first comes as soon as the snapshot has begun.
+    for more in [1].into_iter().chain((0..6).map(|_| random.u64(50..400))) {
         let (mut capture, before) = (start(), count().await);
-        eventually("it has sent some", async || count().await >= before + more).await;
+        eventually("it has sent some", async || {
+            count().await >= before + more && (more == 1 || has_begun().await)
+        })
+        .await;
         assert_eq!(capture.try_wait().unwrap(), None, "it ended by itself");
         capture.kill().await.unwrap();
     }
