@@ -255,6 +255,7 @@ impl Bench {
             (Scenario::Saga | Scenario::Workflow, _) => 30_000,
             (Scenario::Timers | Scenario::Tenants | Scenario::Stampede, _) => 100_000,
             (Scenario::Agents, _) => 10_000,
+            (Scenario::Append, StoreKind::Postgres) => 100_000,
             (Scenario::Project, StoreKind::Postgres) => 1_000_000,
             (Scenario::Project, _) => 200_000,
             (Scenario::Latency, _) => 500,

@@ -21,6 +21,7 @@ on_stores!([Sqlite, Postgres]:
 on_stores!([Postgres]:
     every_event_takes_effect_once_and_in_order_through_kills_behind_a_pooler,
     a_process_that_is_stopped_inside_a_step_is_replaced_and_commits_nothing_when_it_wakes,
+    a_process_that_is_stopped_inside_a_projections_batch_commits_nothing_when_it_wakes,
     sigterm_lets_running_steps_commit,
     billing_keeps_to_its_limits_through_kills_and_says_once_that_it_has_finished,
     cases_takes_postroads_own_url_parameters_without_noise,
@@ -83,17 +84,31 @@ impl Log {
         eventually(&format!("{rows} events are done"), async || self.done().await >= rows).await;
     }
 
-    /// Starts a process on the sent log, and holds its first steps at their insert until the result is dropped.
-    async fn held_inside_steps(&self, store: &TestStore) -> (Child, Transaction<'static, sqlx::Postgres>) {
+    /// Starts a process on the sent log, and holds its first writes to a table until the result is dropped.
+    async fn held_at(&self, table: &str, store: &TestStore) -> (Child, Transaction<'static, sqlx::Postgres>) {
         finish(store).await;
         self.send(store).await;
         let mut lock = self.pool.as_ref().unwrap().begin().await.unwrap();
-        sqlx::query("lock table case_activity in share mode").execute(&mut *lock).await.unwrap();
-        let process = cases(store).spawn().unwrap();
+        sqlx::query(sqlx::AssertSqlSafe(format!("lock table {table} in share mode")))
+            .execute(&mut *lock)
+            .await
+            .unwrap();
+        let process = cases(store).args((table == "case_summary").then_some("--events")).spawn().unwrap();
         let sql =
             "select 1 from pg_stat_activity where datname = current_database() and wait_event = 'relation'";
         eventually("a step has begun", async || !self.query::<(i32,)>(sql).await.unwrap().is_empty()).await;
         (process, lock)
+    }
+
+    async fn assert_summarized(&self) {
+        let mut expected = BTreeMap::new();
+        for (case, _, activity) in &self.events {
+            let (_, count, last) = expected.entry(case).or_insert((case.clone(), 0_i64, String::new()));
+            (*count, *last) = (*count + 1, activity.clone());
+        }
+        let mut summary: Vec<(String, i64, String)> = self.query("select * from case_summary").await.unwrap();
+        summary.sort();
+        assert_eq!(summary, Vec::from_iter(expected.into_values()));
     }
 
     async fn assert_exact(&self, store: &TestStore) {
@@ -200,14 +215,7 @@ async fn a_projection_matches_the_log_after_kills_an_archive_and_a_rebuild(store
     }
     run(cases(&store).args(["--events", "--until-idle"]), b"").await.ended(0, "");
 
-    let mut expected = BTreeMap::new();
-    for (case, _, activity) in &log.events {
-        let (_, count, last) = expected.entry(case).or_insert((case.clone(), 0_i64, String::new()));
-        (*count, *last) = (*count + 1, activity.clone());
-    }
-    let mut summary: Vec<(String, i64, String)> = log.query("select * from case_summary").await.unwrap();
-    summary.sort();
-    assert_eq!(summary, Vec::from_iter(expected.into_values()));
+    log.assert_summarized().await;
     let listed = postroad(&store, "projections list --json").await.object();
     assert!(listed["position"] == 1500 && listed["rebuild"].is_null(), "{listed}");
 }
@@ -223,7 +231,7 @@ async fn a_process_that_is_stopped_inside_a_step_is_replaced_and_commits_nothing
     store: TestStore,
 ) {
     let log = Log::new(&store, 500);
-    let (sleeper, lock) = log.held_inside_steps(&store).await;
+    let (sleeper, lock) = log.held_at("case_activity", &store).await;
     signal(&sleeper, "STOP").await;
     lock.rollback().await.unwrap();
     finish(&store).await;
@@ -238,9 +246,29 @@ async fn a_process_that_is_stopped_inside_a_step_is_replaced_and_commits_nothing
     log.assert_exact(&store).await;
 }
 
+async fn a_process_that_is_stopped_inside_a_projections_batch_commits_nothing_when_it_wakes(
+    store: TestStore,
+) {
+    let log = Log::new(&store, 300);
+    let (sleeper, lock) = log.held_at("case_summary", &store).await;
+    signal(&sleeper, "STOP").await;
+    lock.rollback().await.unwrap();
+    run(cases(&store).args(["--events", "--until-idle"]), b"").await.ended(0, "");
+    log.assert_summarized().await;
+
+    let view = store.open().await;
+    signal(&sleeper, "CONT").await;
+    let runs_it =
+        async || view.board("cases", None).await.unwrap().holder("projection://cases/case-summary").is_some();
+    eventually("it has the projection again", runs_it).await;
+    signal(&sleeper, "TERM").await;
+    assert_exits_cleanly(sleeper, &store).await;
+    log.assert_summarized().await;
+}
+
 async fn sigterm_lets_running_steps_commit(store: TestStore) {
     let log = Log::new(&store, 500);
-    let (process, lock) = log.held_inside_steps(&store).await;
+    let (process, lock) = log.held_at("case_activity", &store).await;
     signal(&process, "TERM").await;
     lock.rollback().await.unwrap();
     assert_exits_cleanly(process, &store).await;
