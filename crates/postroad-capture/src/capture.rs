@@ -24,6 +24,7 @@ pub struct Capture {
     pub(crate) name: String,
     pub(crate) source: String,
     pub(crate) tables: Vec<String>,
+    pub(crate) without: Vec<String>,
     pub(crate) queue: Option<String>,
     pub(crate) snapshot: bool,
     pub(crate) order: Order,
@@ -57,8 +58,8 @@ pub enum IfGone {
 impl Capture {
     /// Its position is stored under the name. `source` is a `postgres://` URL.
     pub fn new(name: impl Into<String>, source: impl Into<String>) -> Self {
-        let (tables, queue, snapshot, order, if_gone) = Default::default();
-        Self { name: name.into(), source: source.into(), tables, queue, snapshot, order, if_gone }
+        let (tables, without, queue, snapshot, order, if_gone) = Default::default();
+        Self { name: name.into(), source: source.into(), tables, without, queue, snapshot, order, if_gone }
     }
 
     /// Adds a table, named as in SQL.
@@ -67,12 +68,18 @@ impl Capture {
         self
     }
 
-    /// Sends its messages to this queue. Without one, it publishes them.
+    /// Gives up a table that it has captured until now. Just leaving one out is refused.
+    pub fn without(mut self, table: impl Into<String>) -> Self {
+        self.without.push(table.into());
+        self
+    }
+
+    /// Sends its messages to this queue. Without one, it publishes them, and waits while nobody subscribes.
     pub fn queue(self, queue: impl Into<String>) -> Self {
         Self { queue: Some(queue.into()), ..self }
     }
 
-    /// Begins with an insert for each row that there is, all as of the moment from which changes follow.
+    /// At its first start, begins with an insert for each row, all as of the moment from which changes follow.
     pub fn snapshot(self) -> Self {
         Self { snapshot: true, ..self }
     }
@@ -103,7 +110,7 @@ impl Capture {
         let system = source.system().await?;
         if tap.position().is_some_and(|position| position.system != system) {
             return Err(refused(format!(
-                "the capture {:?} has its slot {slot} on another server",
+                "the capture {:?} has its slot {slot} in another database",
                 self.name
             )));
         }

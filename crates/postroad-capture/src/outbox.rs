@@ -139,7 +139,7 @@ impl<'a> Outbox<'a> {
         Ok(())
     }
 
-    /// Commits what it has, with the position. It returns `false` if some is left, because a queue is at its limit.
+    /// Commits what it has, with the position. It returns `false` if some is left, for a queue that is full or not there.
     pub async fn flush(&mut self) -> Result<bool> {
         loop {
             let (mut position, mut count, stops) =
@@ -162,7 +162,7 @@ impl<'a> Outbox<'a> {
                         return Ok(true);
                     }
                 }
-                Err(error) if error.is(faults::QUEUE_FULL) => {
+                Err(error) if error.is(faults::QUEUE_FULL) || error.is(faults::NO_SUBSCRIPTION) => {
                     self.most = (stops / 2).max(1);
                     if stops <= 1 {
                         Tap::monitor(self.bus).report(&self.capture.name, &error);

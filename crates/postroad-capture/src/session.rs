@@ -61,6 +61,7 @@ pub(crate) async fn run(
     let mut tap = Tap::open(bus, &capture.name, lease).await?;
     let slot = slot_name(&capture.name, &tap);
     attempt.is_known = true;
+    check_kept(capture, &mut source, &tap, &tables).await?;
     while !source.lock(&slot).await? {
         let waiting = interrupted(format!("another process has the slot {slot}, so this one stands by"));
         Tap::monitor(bus).report(&capture.name, &waiting);
@@ -79,6 +80,7 @@ pub(crate) async fn run(
         sleep(Duration::from_secs(1)).await;
     }
 
+    check_kept(capture, &mut source, &tap, &tables).await?;
     let (mut outbox, system) = (Outbox::new(capture, bus, tap), source.system().await?);
     let names = Vec::from_iter(tables.iter().map(|table| table.name.clone()));
     let mut wants_snapshot = capture.snapshot || outbox.position.owes_snapshot;
@@ -118,6 +120,9 @@ pub(crate) async fn run(
         )));
     }
     if outbox.position.lsn == 0 {
+        if wants_snapshot {
+            source.check_readable(&tables).await?;
+        }
         let (slot, tables) = (slot.clone(), names.clone());
         outbox.position = SourcePosition {
             system,
@@ -143,6 +148,18 @@ pub(crate) async fn run(
     replication.start(&slot, outbox.position.lsn).await?;
     tracing::info!(target: "postroad", capture = capture.name, slot, lsn = pg_walstream::format_lsn(outbox.position.lsn), "capturing");
     following::follow(source, replication, outbox, &tables).await
+}
+
+/// Refuses to give up a table unasked, as a second capture that has the same name would.
+async fn check_kept(capture: &Capture, source: &mut Source, tap: &Tap, tables: &[Table]) -> Result<()> {
+    let Some(position) = tap.position().filter(|position| position.lsn > 0) else { return Ok(()) };
+    source.left_out(&position.slot, tables, &capture.without).await?.map_or(Ok(()), |table| {
+        Err(refused(format!(
+            "the capture {:?} also has {table}, whose changes would be lost: name that too, or give this one \
+             another name, or stop capturing it with --without {table}",
+            capture.name
+        )))
+    })
 }
 
 async fn create_slot(

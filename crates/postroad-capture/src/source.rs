@@ -51,6 +51,10 @@ pub(crate) async fn ask<T>(call: impl Future<Output = sqlx::Result<T>>) -> Resul
     })
 }
 
+fn ids(tables: &[Table]) -> Vec<i64> {
+    tables.iter().map(|table| table.id.into()).collect()
+}
+
 pub(crate) struct Source {
     connection: PgConnection,
     /// For a replication connection to the same database.
@@ -261,6 +265,29 @@ impl Source {
         let found: Option<Vec<i64>> =
             ask(sqlx::query_scalar(sql).bind(publication).fetch_optional(&mut self.connection)).await?;
         Ok(found.map(|ids| ids.into_iter().map(|id| id as u32).collect()))
+    }
+
+    /// A table of the publication that is neither among these nor named in `without`.
+    pub async fn left_out(
+        &mut self,
+        publication: &str,
+        tables: &[Table],
+        without: &[String],
+    ) -> Result<Option<String>> {
+        let sql = "select prrelid::regclass::text from pg_publication_rel r join pg_publication p on p.oid = r.prpubid
+                   where pubname = $1 and prrelid::bigint <> all($2)
+                     and not exists (select from unnest($3) as name where to_regclass(name) = prrelid)
+                   order by 1 limit 1";
+        let query = sqlx::query_scalar(sql).bind(publication).bind(ids(tables)).bind(without);
+        ask(query.fetch_optional(&mut self.connection)).await
+    }
+
+    pub async fn check_readable(&mut self, tables: &[Table]) -> Result<()> {
+        let sql = "select format('grant select on %s to %I', string_agg(id::oid::regclass::text, ', '), current_user)
+                   from unnest($1) as id where not has_any_column_privilege(id::oid, 'select') having count(*) > 0";
+        let grant: Option<String> =
+            ask(sqlx::query_scalar(sql).bind(ids(tables)).fetch_optional(&mut self.connection)).await?;
+        grant.map_or(Ok(()), |grant| Err(refused(format!("its role may not read a snapshot: run `{grant}`"))))
     }
 
     /// Makes the publication have just these tables.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use postroad_core::readers::{Checkpoint, ReaderKind, SourcePosition};
-use postroad_core::{Counter, Error, Monitor, Result, limits};
+use postroad_core::{Counter, Error, Monitor, Result, faults, limits};
 
 use super::batch::opened;
 use super::worker::Worker;
@@ -68,7 +68,8 @@ impl Tap {
     }
 
     /// Sends the messages and stores the position, or does neither. It fails with `CONFLICT` once the capture has been
-    /// taken over or steered, and with `QUEUE_FULL` while a queue is at its limit.
+    /// taken over or steered, with `QUEUE_FULL` while a queue is at its limit, and with `NO_SUBSCRIPTION` while nobody
+    /// would get what it publishes.
     pub async fn commit(
         &mut self,
         messages: Vec<Outgoing>,
@@ -77,6 +78,16 @@ impl Tap {
     ) -> Result<()> {
         let (context, count, mut output) = (self.0.context.clone(), messages.len(), Output::default());
         messages.into_iter().for_each(|message| _ = output.post(&context, message, publish));
+        if let Some(name) =
+            output.effects.letters.first().filter(|_| publish).map(|letter| &letter.envelope.name)
+        {
+            let all = context.guard(false, context.store.subscriptions()).await?;
+            if all.iter().all(|subscription| subscription.retired || !subscription.types.contains(name)) {
+                let capture = &self.0.definition.name;
+                return Err(faults::NO_SUBSCRIPTION
+                    .error(format!("{capture:?} waits for a subscription to {name:?}")));
+            }
+        }
         context.site.limits.admit(&context, &output.effects.letters).await?;
         let mut checkpoint = self.checkpoint();
         (checkpoint.source, checkpoint.moved, checkpoint.trouble) = (Some(position), self.0.now(), None);

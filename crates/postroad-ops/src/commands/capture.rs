@@ -1,7 +1,7 @@
 //! `postroad capture`.
 
 use postroad_capture::{Capture, IfGone, Order};
-use postroad_engine::{Bus, Tap};
+use postroad_engine::{Bus, ProjectionState, Tap};
 use serde_json::json;
 
 use super::console::{Console, Result, Stop, say, stop_signal};
@@ -20,6 +20,9 @@ pub(super) struct Run {
     /// A table to capture; repeat for more
     #[arg(long, value_name = "SCHEMA.TABLE", required_unless_present = "remove")]
     table: Vec<String>,
+    /// A table that it has captured until now, and is to give up
+    #[arg(long, value_name = "SCHEMA.TABLE")]
+    without: Vec<String>,
     /// The queue for its messages, which have the type postroad.change
     #[arg(long, required_unless_present_any = ["publish", "remove"])]
     queue: Option<String>,
@@ -29,7 +32,7 @@ pub(super) struct Run {
     /// The name under which its position is stored [default: the queue's]
     #[arg(long, required_unless_present = "queue")]
     name: Option<String>,
-    /// Begin with an insert for each row that there is
+    /// At its first start, begin with an insert for each row that there is
     #[arg(long)]
     snapshot: bool,
     /// Which changes are handled in order
@@ -89,7 +92,8 @@ impl Run {
             return console
                 .done(format!("removed the capture {name:?}"), json!({ "name": name, "slot": slot }));
         }
-        let capture = self.table.iter().fold(capture, Capture::table);
+        let capture =
+            self.without.iter().fold(self.table.iter().fold(capture, Capture::table), Capture::without);
         let capture = self
             .queue
             .into_iter()
@@ -101,6 +105,10 @@ impl Run {
                 _ => IfGone::Stop,
             },
         );
+        let status = bus.projection(format!("capture/{name}")).status().await;
+        if status.is_ok_and(|status| status.state == ProjectionState::Paused) {
+            say(format!("warning: it is paused, and waits for `postroad projections resume capture/{name}`"));
+        }
         say(format!("capturing {} into {} until Ctrl-C", self.table.join(", "), console.place()));
         let Err(error) = capture.run(bus).await;
         Err(error.into())

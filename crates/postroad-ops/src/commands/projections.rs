@@ -6,7 +6,7 @@ use postroad_core::faults;
 use postroad_engine::{Bus, ProjectionState};
 use serde_json::json;
 
-use super::console::{Console, Result, Stop, Table, print, print_json, progress};
+use super::console::{Console, Result, Stop, Table, print, print_json, progress, say};
 use super::text::{labelled, shortened};
 use crate::views::projections::{self, Order, Projection, ProjectionDetail};
 
@@ -74,8 +74,9 @@ impl Projections {
         };
         let (mut projection, mut said) = projections::steer(bus, name, order).await?;
         if matches!(self, Self::Rebuild { wait: true, .. }) {
+            say(format!("{said}, and waits while the app's nodes do the work"));
             projection = wait(bus, &projection.name).await?;
-            said += ", which has ended,";
+            said = format!("the new version of {:?} is live, and is {}", projection.name, projection.state);
         }
         console.done(said, json!(projection))
     }

@@ -132,7 +132,7 @@ impl Projection {
         let seconds = |seconds| duration(Duration::try_from_secs_f64(seconds).unwrap_or_default());
         match (self.kind, self.staleness_seconds, self.held_wal_bytes) {
             (_, Some(staleness), _) => format!("refreshed {} ago", seconds(staleness)),
-            (_, _, Some(held)) => format!("holds {} MiB of log", held >> 20),
+            (_, _, Some(held)) => format!("held {} MiB of log when last seen", held >> 20),
             ("materialized" | "capture", ..) => "not begun".into(),
             _ if self.lag_events == 0 => "none".into(),
             _ => format!("{}, {}", counted(self.lag_events, "event"), seconds(self.lag_seconds)),

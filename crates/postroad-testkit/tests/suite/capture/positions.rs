@@ -190,3 +190,30 @@ async fn a_capture_goes_on_in_a_new_timeline_only_from_before_the_fork() {
     rig.sql("insert into t values (2); select pg_switch_wal()");
     assert!(rig.refusal(rig.capture()).await.message().contains("has gone back"));
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_capture_gives_up_no_table_unasked_and_publishes_nothing_to_nobody() {
+    let Some(rig) = Rig::new(Postgres::start(), Kind::Sqlite).await else { return };
+    rig.sql("create table u (id int primary key); create role copier login replication password 'x'");
+    let copier = Capture::new("copier", rig.url.replace("postgres@", "copier:x@")).table("t").snapshot();
+    assert!(rig.refusal(copier).await.message().contains("`grant select on t to copier`"));
+
+    let (first, other) = (rig.start(rig.capture()).await, Capture::new("q", &rig.url).table("u").queue("q"));
+    assert!(rig.refusal(other.clone()).await.message().contains("--without t"));
+    rig.stop(first).await;
+    rig.sql("insert into t values (1)");
+    assert!(rig.refusal(other.clone()).await.is(faults::CAPTURE_REFUSED));
+    let second = rig.start(other.without("public.t")).await;
+    rig.sql("insert into t values (2); insert into u values (3)");
+    assert_eq!(rig.gist(2).await, "Insert 1, Insert 3");
+    rig.stop(second).await;
+
+    let _publisher = rig.spawn(Capture::new("p", &rig.url).table("t").snapshot());
+    reports(&rig.bus, faults::NO_SUBSCRIPTION).await;
+    let app = App::new("late").subscribe("all", async |_: Change, _: &mut postroad::Step| Ok(()));
+    let node = app.start(&rig.store.url).await.unwrap();
+    eventually("it has both rows", async || {
+        node.bus().metrics().get("postroad_messages_handled_total") == Some(2)
+    })
+    .await;
+}

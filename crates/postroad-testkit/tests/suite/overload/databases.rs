@@ -107,7 +107,7 @@ async fn a_swollen_index_is_rebuilt_and_a_sound_one_left(_: TestStore) {
         "select relname from pg_class where reloptions::text ~ 'autovacuum_vacuum_scale_factor' order by 1";
     assert_eq!(
         db.sql(tuned).await,
-        "correlations,finished,history,holds,instances,ledgers,messages,pages,parked,replies,scores,seen,timers,twins"
+        "correlations,events,finished,history,holds,instances,ledgers,messages,pages,parked,readers,replies,scores,seen,timers,twins"
     );
 
     let stranger =
