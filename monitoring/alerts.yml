@@ -982,3 +982,65 @@ groups:
         annotations:
           summary: "A capture's slot keeps over 1 GiB of the source's log from being removed, and can fill its disk."
           description: "Start the capture, or end the source's oldest transaction. To give it up, use `postroad capture --remove`."
+  - name: postroad-transports
+    rules:
+      - alert: PostroadTransportUnavailable
+        expr: sum by (job) (increase(postroad_fault_transport_unavailable_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "26001"
+        annotations:
+          summary: "A relay or a listener cannot reach its broker, or the broker takes nothing. It connects again for as long as it takes, and no message spends an attempt."
+          description: "`postroad transports` shows the error on each node. Look at the broker, the network, the login, and whether its queue is there."
+      - alert: PostroadRelayFailed
+        expr: sum by (job) (increase(postroad_fault_relay_failed_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "26002"
+        annotations:
+          summary: "A destination failed one message: a webhook answered with an error, or an exchange routed it nowhere. It is retried by its relay's policy."
+          description: "Read the error. If the message has become a dead letter, mend the cause and replay it."
+      - alert: PostroadRelayRefused
+        expr: sum by (job) (increase(postroad_fault_relay_refused_total[15m])) > 0 or sum by (job) (postroad_fault_relay_refused_total unless postroad_fault_relay_refused_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "26003"
+        annotations:
+          summary: "A destination will never take this message: it is too large, has a header that cannot be carried, or was rejected as invalid."
+          description: "Raise the broker's limit or give the endpoint a claim check, and replay it. Otherwise purge it."
+      - alert: PostroadIntakePaused
+        expr: sum by (job) (increase(postroad_fault_intake_paused_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "26004"
+        annotations:
+          summary: "A listener cannot store what it has received: its store is away, or its queue is at its limit. It acknowledges nothing and takes no more."
+          description: "Bring the store back, or let the queue drain. The messages wait in the broker, for as long as that keeps them."
+      - alert: PostroadReplyUnmatched
+        expr: sum by (job) (increase(postroad_fault_reply_unmatched_total[15m])) > 0 or sum by (job) (postroad_fault_reply_unmatched_total unless postroad_fault_reply_unmatched_total offset 15m) > 0
+        labels:
+          severity: warning
+          fault: "26005"
+        annotations:
+          summary: "A reply came through a broker after its request had timed out, or to none that is known. It is removed, and that is recorded."
+          description: "If it was late, its request did run: check what followed from the timeout, and raise the relay's `reply_timeout`."
+      - alert: PostroadWebhookRefused
+        expr: sum by (job) (increase(postroad_fault_webhook_refused_total[15m])) > 0 or sum by (job) (postroad_fault_webhook_refused_total unless postroad_fault_webhook_refused_total offset 15m) > 0
+        labels:
+          severity: warning
+          fault: "26006"
+        annotations:
+          summary: "A request to an HTTP listener had a wrong signature or time, or was too large. It got an error status, and nothing was stored."
+          description: "Compare the sender's secret and clock with this node's."
+      - alert: PostroadOrderLost
+        expr: sum by (job) (increase(postroad_fault_order_lost_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "26007"
+        annotations:
+          summary: "A listener has put back more keyed messages for braked tenants than it can keep in order. None is lost, but later ones may overtake them."
+          description: "Bring the tenant's store back. Where order must hold through any outage, give the listener `through_main_store`."

@@ -32,7 +32,8 @@ pub struct Capture {
 }
 
 /// Which changes share a key, and so are handled one after the other.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Order {
     /// Those to one row. A truncate is in no order with them, so its handler goes by their sequence.
@@ -43,7 +44,8 @@ pub enum Order {
 }
 
 /// What a capture does when the source no longer has the changes after its position.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum IfGone {
     /// It fails with `POSITION_GONE`.

@@ -1,4 +1,5 @@
-//! Telling whoever waits for a message how it ended: a caller of `request`, or the instance that made a call.
+//! Telling whoever waits for a message how it ended: a caller of `request`, the instance that made a call, or a
+//! caller beyond a broker.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::store::{Effects, Reply};
-use crate::{Destination, Envelope, Letter, Lookup, MessageId, Meta, Origin, Priority, Trace};
+use crate::{Destination, Envelope, Letter, Lookup, MessageId, Meta, Origin, Priority, ReturnAddress, Trace};
 
 /// What Postroad itself tells an instance. It is a stored format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,6 +77,36 @@ pub struct Unanswered {
     pub ran: bool,
 }
 
+/// The end of a request that crosses a broker. It is a stored format: the body of a message on its way to or from it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    pub to: ReturnAddress,
+    pub result: Result<Box<RawValue>, String>,
+}
+
+impl Answer {
+    /// The name of its type.
+    pub const NAME: &str = "postroad.answer";
+
+    pub fn letter(&self, id: MessageId, meta: Meta) -> Letter {
+        Letter {
+            envelope: Envelope {
+                id,
+                name: Self::NAME.into(),
+                key: None,
+                tenant: None,
+                priority: Priority::Normal,
+                meta,
+                body: serde_json::to_vec(self).unwrap_or_default(),
+            },
+            to: Destination::Queue(self.to.queue.clone()),
+            due: None,
+            expires: None,
+            remember: None,
+        }
+    }
+}
+
 /// Someone who waits for the end of a message. It is a stored format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Asker {
@@ -85,6 +116,9 @@ pub struct Asker {
     caller: Option<Caller>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     keep: Option<u32>,
+    /// With the envelope of its reply.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    remote: Option<Box<(ReturnAddress, Meta)>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,7 +140,15 @@ impl Asker {
             headers: meta.headers.clone(),
             trace: meta.trace_context(),
         });
-        (meta.wants_reply || caller.is_some()).then_some(Self { id, caller, keep: meta.keep })
+        let remote = meta.return_to.as_deref().map(|to| {
+            let (conversation, instance, trace) =
+                (meta.conversation, meta.instance.clone(), meta.trace_context());
+            Box::new((
+                to.clone(),
+                Meta { conversation, causation: Some(id), instance, trace, ..Meta::default() },
+            ))
+        });
+        (meta.wants_reply || caller.is_some()).then_some(Self { id, caller, keep: meta.keep, remote })
     }
 
     /// Of the message.
@@ -114,9 +156,18 @@ impl Asker {
         self.id
     }
 
+    /// The id of the reply that holds it while its message is beyond a broker.
+    pub fn record_id(request: MessageId) -> MessageId {
+        MessageId::derive(&["asked", &request.to_string()])
+    }
+
     /// Adds the answer to a commit. A reply is JSON.
     pub fn answer(self, answer: Result<Box<RawValue>, Unanswered>, effects: &mut Effects) {
-        let Self { id: call, caller, keep } = self;
+        let Self { id: call, caller, keep, remote } = self;
+        if let Some((to, meta)) = remote.map(|remote| *remote) {
+            let answer = Answer { to, result: answer.map_err(|unanswered| unanswered.why) };
+            return effects.letters.push(answer.letter(Notice::answer_id(call), meta));
+        }
         let Some(Caller { instance, conversation, tenant, headers, trace }) = caller else {
             let body = answer.map(|reply| reply.get().into()).map_err(|unanswered| unanswered.why);
             return effects.replies.push(Reply { request: call, body, keep });

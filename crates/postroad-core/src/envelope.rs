@@ -41,6 +41,16 @@ pub struct Address {
     pub name: String,
 }
 
+impl Address {
+    /// In a handler's address, it stands for every type and subscription of the queue.
+    pub const ANY: &str = "(any)";
+
+    /// Whether a handler at this address takes a message at `other`.
+    pub fn takes(&self, other: &Self) -> bool {
+        self == other || self.name == Self::ANY && self.queue == other.queue
+    }
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} on queue {:?}", self.name, self.queue)?;
@@ -103,12 +113,29 @@ pub struct Meta {
     /// For how many seconds its reply is kept, if its sender has said.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep: Option<u32>,
+    /// Where its reply goes, if it came from a broker and wants one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub return_to: Option<Box<ReturnAddress>>,
     /// The group of the message whose step sends it.
     #[serde(skip)]
     pub senders_group: Option<Box<Membership>>,
     /// The stored text that stands for all of this, in a message that is passed on to another store.
     #[serde(skip)]
     pub verbatim: Option<String>,
+}
+
+/// How a reply gets back to a caller beyond a broker.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ReturnAddress {
+    /// The queue that is relayed to that broker.
+    pub queue: String,
+    pub address: String,
+    /// What the caller knows its request by.
+    pub request: String,
+    /// What else its format sends back.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub echo: BTreeMap<String, String>,
 }
 
 /// What makes a message one with a twin that waits.

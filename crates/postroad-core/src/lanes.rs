@@ -107,6 +107,10 @@ impl Lane {
         self.0 < 0
     }
 
+    pub fn is_open(self) -> bool {
+        !self.is_key() && self.0 >> BUCKET_BITS & OPEN != 0
+    }
+
     /// This slot or open lane, for the messages of a tenant.
     pub fn for_tenant(self, tenant: Option<&str>) -> Self {
         self.in_bucket(tenant.map_or(0, |tenant| (1 + (hash(&[tenant]) & i64::MAX) % BUCKET) as Bucket))
@@ -114,6 +118,11 @@ impl Lane {
 
     pub fn in_bucket(self, bucket: Bucket) -> Self {
         Self(self.0 & !BUCKET | i64::from(bucket))
+    }
+
+    /// All of a slot or an open lane but its hash.
+    pub fn low_bits(self) -> i64 {
+        self.0 & !HASH
     }
 
     /// The bucket of a slot or an open lane.

@@ -24,10 +24,12 @@ pub mod store;
 mod time;
 mod trace;
 
-pub use answers::{Asker, DEAD_LETTERED, Notice, Unanswered};
+pub use answers::{Answer, Asker, DEAD_LETTERED, Notice, Unanswered};
 pub use brake::{Brake, Crowded};
 pub use entropy::Entropy;
-pub use envelope::{Address, CallTerms, Destination, Due, Envelope, Letter, Meta, Origin, Priority, Unique};
+pub use envelope::{
+    Address, CallTerms, Destination, Due, Envelope, Letter, Meta, Origin, Priority, ReturnAddress, Unique,
+};
 pub use error::{BoxError, Error, Result};
 pub use faults::Fault;
 pub use ids::{InstanceId, MessageId, NodeId, StoreId};

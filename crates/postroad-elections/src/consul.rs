@@ -5,10 +5,10 @@
 use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use postroad_brokers::Address;
 use postroad_core::BoxError;
 use reqwest::Method;
 
-use crate::address::Address;
 use crate::http::{Endpoint, Http};
 use crate::record::{DAMAGED, Record};
 use crate::register::{Register, Server};

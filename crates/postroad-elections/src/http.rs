@@ -1,11 +1,10 @@
 //! JSON over HTTP with a bearer token, as Consul and Kubernetes speak it.
 
+use postroad_brokers::{Address, tls};
 use postroad_core::BoxError;
 use reqwest::{Client, Method, RequestBuilder, redirect};
 use serde_json::Value;
 use url::Url;
-
-use crate::address::{self, Address};
 
 /// More than either server stores under one name.
 const LARGEST_ANSWER: usize = 4 << 20;
@@ -55,7 +54,7 @@ impl Http {
             request = request.bearer_auth(token);
         } else if let Some(file) = self.endpoint.address.parameter("token_file") {
             // Each time, because a service account's token is replaced before it expires.
-            request = request.bearer_auth(address::read(&file).await?);
+            request = request.bearer_auth(tls::read(&file).await?);
         }
         let (mut response, mut body) = (request.send().await?, Vec::new());
         while let Some(chunk) = response.chunk().await? {

@@ -7,12 +7,12 @@ use std::env;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
+use postroad_brokers::{Address, tls};
 use postroad_core::BoxError;
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 
-use crate::address::{self, Address};
 use crate::http::{Endpoint, Http};
 use crate::record::{DAMAGED, Record};
 use crate::register::{Register, Server};
@@ -69,7 +69,7 @@ impl Server for Kubernetes {
     async fn connect(&self) -> Result<Box<dyn Register>, BoxError> {
         let namespace = match &self.namespace {
             Some(namespace) => namespace.clone(),
-            None => address::read(&format!("{ACCOUNT}/namespace")).await?,
+            None => tls::read(&format!("{ACCOUNT}/namespace")).await?,
         };
         let collection = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases");
         let http = self.endpoint.connect().await?;

@@ -5,8 +5,6 @@
 //!
 //! This crate is internal and has no stable API: depend on `postroad`.
 
-#[cfg(any(feature = "redis", feature = "kubernetes", feature = "consul"))]
-mod address;
 mod candidate;
 #[cfg(feature = "consul")]
 mod consul;

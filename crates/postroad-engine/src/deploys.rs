@@ -25,7 +25,7 @@ pub async fn unserved(store: &dyn Store, main: Option<&dyn Store>) -> Result<Vec
     let subscriptions = if main.is_some() { Vec::new() } else { store.subscriptions().await? };
     let members = main.unwrap_or(store).members().await?;
     let mut found = Vec::new();
-    awaited.retain(|address| !members.iter().any(|(_, node)| node.handles.contains(address)));
+    awaited.retain(|address| !members.iter().any(|(_, node)| node.takes(address)));
     if !awaited.is_empty() {
         // A type that an operator has paused waits for them, whoever handles it.
         let controls = main.unwrap_or(store).rules().await?.controls;

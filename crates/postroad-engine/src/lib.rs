@@ -20,11 +20,13 @@ mod node;
 pub mod placement;
 mod projections;
 mod replies;
+mod statements;
 mod steps;
 mod telemetry;
 mod tenants;
 pub mod testing;
 mod tracking;
+mod transports;
 mod wiring;
 
 pub use agents::{Agent, Fenced, Lease, LeaseGuard};
@@ -48,9 +50,11 @@ pub use projections::{
     ProjectionHandle, ProjectionState, ProjectionStatus, Reader, RebuildStatus, Refresher, Tap, View,
 };
 pub use replies::PendingReply;
+pub use statements::Statement;
 pub use steps::{
     Classify, Delivery, Failure, Handler, Input, Method, Middleware, Next, OnDeadLetter, Policy, Result, Step,
 };
 pub use telemetry::{Health, HealthCheck, HealthStatus, Telemetry};
 pub use tenants::{Tenant, Unsent};
 pub use tracking::{Cancellation, MessageHandle, MessageState, MessageStatus};
+pub use transports::{Endpoint, Listener, Relay};

@@ -16,6 +16,7 @@ use crate::limits::Bound;
 use crate::steps::{Call, DynMiddleware};
 use crate::telemetry::RouteSeries;
 use crate::tenants::Opener;
+use crate::transports::Links;
 use crate::{Breaker, Limit, Mode, Policy, Schedule};
 
 #[derive(Default)]
@@ -35,6 +36,7 @@ pub(crate) struct Wiring {
     pub schedules: Vec<Schedule>,
     pub agents: Agents,
     pub events: Events,
+    pub links: Links,
     /// Its ancillary stores, by their full names, and the queues that are in them.
     pub ancillaries: Vec<(String, StoreOptions)>,
     pub homes: BTreeMap<String, StoreId>,
@@ -53,13 +55,23 @@ pub(crate) struct Route {
     pub address: Address,
     pub call: Arc<dyn Call>,
     pub batch: bool,
-    /// Its handler is Postroad's own: a saga's, a workflow's or the relay.
+    /// Its handler is Postroad's own: a saga's, a workflow's, a relay's or that of parcels.
     pub internal: bool,
+    /// Its steps send to a broker, and each of their messages has an end of its own.
+    pub relays: bool,
     /// The ancillary store that its steps are in.
     pub ancillary: Option<StoreId>,
     pub policy: Policy,
     pub limits: Vec<Bound>,
     pub series: RouteSeries,
+}
+
+impl Route {
+    /// For a batch handler of Postroad's own.
+    pub fn internal(address: Address, call: Arc<dyn Call>, policy: Policy) -> Self {
+        let (ancillary, limits, series) = Default::default();
+        Self { address, call, batch: true, internal: true, relays: false, ancillary, policy, limits, series }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -162,20 +174,14 @@ impl Wiring {
             let call: Arc<dyn Call> =
                 Arc::new(Runner { definition: definition.clone(), cache: cache.clone() });
             let route = |queue: &str, subscription: Option<&String>, type_name: &str| {
-                Arc::new(Route {
-                    address: Address {
-                        queue: queue.into(),
-                        subscription: subscription.cloned(),
-                        name: type_name.into(),
-                    },
-                    call: call.clone(),
-                    batch: true,
-                    internal: true,
-                    ancillary: self.homes.get(&name).copied(),
-                    policy: definition.policy.unwrap_or(default_policy),
-                    limits: Vec::new(),
-                    series: RouteSeries::default(),
-                })
+                let address = Address {
+                    queue: queue.into(),
+                    subscription: subscription.cloned(),
+                    name: type_name.into(),
+                };
+                let route =
+                    Route::internal(address, call.clone(), definition.policy.unwrap_or(default_policy));
+                Arc::new(Route { ancillary: self.homes.get(&name).copied(), ..route })
             };
             self.routes.push(route(&name, None, Notice::NAME));
             for input in &definition.inputs {
@@ -216,6 +222,12 @@ impl Wiring {
         lanes
     }
 
+    /// The queues of which it takes every type.
+    pub fn whole_queues(&self) -> impl Iterator<Item = &str> {
+        let addresses = self.routes.iter().map(|route| &route.address);
+        addresses.filter(|address| address.name == Address::ANY).map(|address| &*address.queue)
+    }
+
     pub fn profile(&self, solo: bool) -> Profile {
         Profile {
             app: self.app.clone().unwrap_or_default(),
@@ -232,6 +244,7 @@ impl Wiring {
                     .iter()
                     .map(|bound| (route.address.name.clone(), self.limits[bound.limit].name.clone()))
             }))),
+            links: self.links.all().map(|state| state.link.clone()).collect(),
             ..Profile::default()
         }
     }

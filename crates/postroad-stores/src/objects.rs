@@ -1,4 +1,4 @@
-//! The folders and buckets that archived events are in.
+//! The folders and buckets that archived events and large bodies are in.
 
 use std::ops::Range;
 
@@ -110,7 +110,12 @@ mod opened {
 
         async fn get(&self, location: &str, object: &str, bytes: Range<u64>) -> Result<Vec<u8>, String> {
             let (store, path) = self.find(location, object)?;
-            store.get_range(&path, bytes).await.map(Vec::from).map_err(|error| error.to_string())
+            store.get_range(&path, bytes).await.map(Vec::from).map_err(|error| match error {
+                object_store::Error::NotFound { .. } => {
+                    format!("{}: {error}", postroad_core::store::NO_OBJECT)
+                }
+                error => error.to_string(),
+            })
         }
     }
 }

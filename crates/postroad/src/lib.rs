@@ -11,6 +11,7 @@
 //! - An [`Append`] adds events to a stream, an [`Aggregate`] decides from them, and a [`Projection`], a [`View`] or
 //!   a [`Reader`] follows them.
 //! - An [`Agent`] runs on one node at a time, under a fenced [`Lease`].
+//! - A [`Relay`] takes a queue to a broker or a webhook, and a [`Listener`] takes messages in from one.
 //! - A [`Tenant`] shares the main store's tables, or has a schema or a database of its own.
 //! - [`Metrics`] and [`Health`] come from the bus, or before there is one, from [`Telemetry`].
 //! - [`testing::Harness`] runs an app in a test, with time in your hands.
@@ -22,11 +23,17 @@
 //! | `archive` (default) | archives of events in a folder |
 //! | `archive-s3` | archives of events in S3 |
 //! | `capture` | changes to PostgreSQL tables, as messages |
+//! | `rabbitmq`, `nats`, `redis`, `mqtt`, `kafka` | an [`Endpoint`] on that broker |
+//! | `aws` | an [`Endpoint`] on SQS or SNS |
+//! | `http` | webhooks, out and in |
 //! | `commands` | the command line, to embed in your own binary |
 //! | `dashboard` | the dashboard and the admin API, to mount in your own axum app |
 //! | `opentelemetry` | traces across messages, and metrics through the global meter provider |
 //! | `election-redis`, `election-kubernetes`, `election-consul`, `election-mongodb` | [`App::election`] on that server |
 
+pub use postroad_brokers::Format;
+#[cfg(feature = "http")]
+pub use postroad_brokers::HttpInbox;
 pub use postroad_core::groups::GroupCounts;
 pub use postroad_core::store::{Sent, Status, TenantState};
 pub use postroad_core::{
@@ -53,6 +60,7 @@ pub use postroad_engine::{Breaker, Health, HealthCheck, HealthStatus, Telemetry,
 pub use postroad_engine::{
     Cancellation, DeadLettered, Group, GroupProgress, Limit, MessageHandle, MessageState, MessageStatus, Seal,
 };
+pub use postroad_engine::{Endpoint, Listener, Relay, Statement};
 pub use postroad_macros::Message;
 pub use postroad_stores::StoreOptions;
 /// The version of sqlx whose connections Postroad takes and gives.
@@ -60,7 +68,17 @@ pub use sqlx;
 
 /// Testing an app with its real handlers, on any store.
 pub mod testing {
+    pub use postroad_brokers::MemoryQueue;
     pub use postroad_engine::testing::{DeadLetter, Harness};
+}
+
+/// Writing a transport of your own, for [`Endpoint::custom`].
+pub mod transport {
+    /// Goes on each `impl` of these traits.
+    pub use async_trait::async_trait;
+    pub use postroad_brokers::{
+        Binding, Frame, Receiver, Sender, Settlement, Shipped, Terms, Transport, Trouble,
+    };
 }
 
 /// Changes to PostgreSQL tables, as messages.

@@ -403,4 +403,27 @@ faults! {
             "A capture's slot keeps over 1 GiB of the source's log from being removed, and can fill its disk."
             "Start the capture, or end the source's oldest transaction. To give it up, use `postroad capture --remove`."
     }
+    "transports" {
+        26001 TRANSPORT_UNAVAILABLE "transport-unavailable" "transport_unavailable" Warning Wait Infrastructure
+            "A relay or a listener cannot reach its broker, or the broker takes nothing. It connects again for as long as it takes, and no message spends an attempt."
+            "`postroad transports` shows the error on each node. Look at the broker, the network, the login, and whether its queue is there."
+        26002 RELAY_FAILED "relay-failed" "relay_failed" Warning Retry Infrastructure
+            "A destination failed one message: a webhook answered with an error, or an exchange routed it nowhere. It is retried by its relay's policy."
+            "Read the error. If the message has become a dead letter, mend the cause and replay it."
+        26003 RELAY_REFUSED "relay-refused" "relay_refused" Error DeadLetter Sender
+            "A destination will never take this message: it is too large, has a header that cannot be carried, or was rejected as invalid."
+            "Raise the broker's limit or give the endpoint a claim check, and replay it. Otherwise purge it."
+        26004 INTAKE_PAUSED "intake-paused" "intake_paused" Warning Wait Capacity
+            "A listener cannot store what it has received: its store is away, or its queue is at its limit. It acknowledges nothing and takes no more."
+            "Bring the store back, or let the queue drain. The messages wait in the broker, for as long as that keeps them."
+        26005 REPLY_UNMATCHED "reply-unmatched" "reply_unmatched" Warning Refuse Sender
+            "A reply came through a broker after its request had timed out, or to none that is known. It is removed, and that is recorded."
+            "If it was late, its request did run: check what followed from the timeout, and raise the relay's `reply_timeout`."
+        26006 WEBHOOK_REFUSED "webhook-refused" "webhook_refused" Warning Refuse Sender
+            "A request to an HTTP listener had a wrong signature or time, or was too large. It got an error status, and nothing was stored."
+            "Compare the sender's secret and clock with this node's."
+        26007 ORDER_LOST "order-lost" "order_lost" Warning Wait Capacity
+            "A listener has put back more keyed messages for braked tenants than it can keep in order. None is lost, but later ones may overtake them."
+            "Bring the tenant's store back. Where order must hold through any outage, give the listener `through_main_store`."
+    }
 }

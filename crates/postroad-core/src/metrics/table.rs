@@ -115,6 +115,9 @@ metrics! {
         EventsArchived "events_archived_total" [] "Events that were moved to the archive."
         ArchiveReads "archive_reads_total" [] "Fetches of archived events."
         ChangesCaptured "changes_captured_total" [capture] "Changes that a capture sent as messages."
+        Shipped "transport_sent_total" [queue] "Messages that a broker or a webhook confirmed to a relay."
+        Received "transport_received_total" [listener] "Messages that a listener stored and acknowledged, with duplicates."
+        PutBack "transport_put_back_total" [listener] "Messages that a listener gave back to its broker, for a store that is braked."
     }
     /// How long something takes.
     Histogram {
@@ -155,6 +158,7 @@ metrics! {
         CallRetries "call_retry_budget" [] "Failed calls to stores that may still be retried at once, of 500."
         StoresOwned "stores_owned" [] "Where there are other stores: those that this node owns."
         StoresBraked "stores_braked" [] "Where there are other stores: those that this process has braked."
-        CircuitsOpen "circuits_open" [] "Queues that this node has paused because their steps fail."
+        CircuitsOpen "circuits_open" [] "Queues that this node has paused because their steps fail, or their destination is away."
+        LinksDown "transports_down" [] "Where there are relays or listeners: those that are held up on this node."
     }
 }

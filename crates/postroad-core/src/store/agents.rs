@@ -113,6 +113,21 @@ pub struct Vitals {
     /// The most severe of those that its process has had lately, as of this beat.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<RecentFault>,
+    /// Those of its [links](super::Profile::links) that are held up.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub setbacks: Vec<Setback>,
+}
+
+/// Why a relay or a listener is not moving.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Setback {
+    /// Its place among the node's links.
+    pub link: usize,
+    pub fault: u32,
+    pub why: String,
+    /// For how long, to the nearest ten below.
+    pub seconds: u64,
 }
 
 impl Vitals {

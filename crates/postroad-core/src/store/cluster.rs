@@ -77,6 +77,9 @@ pub struct Profile {
     /// The types that it runs under a named limit, each with that name.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub limited: Vec<(String, String)>,
+    /// Its relays and listeners.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub links: Vec<Link>,
     /// For a visit to a guest: the node in the main store whose membership it rests on. A visit declares no
     /// subscriptions or limits, since a guest has those of the main store.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -89,7 +92,32 @@ pub struct Profile {
     pub declared: bool,
 }
 
+/// A relay or a listener.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Link {
+    /// A relay's queue, or a listener's own name.
+    pub name: String,
+    pub listens: bool,
+    /// With no secret in it.
+    pub endpoint: String,
+}
+
+impl std::fmt::Display for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { name, endpoint, .. } = self;
+        match self.listens {
+            true => write!(f, "the listener {name:?} on {endpoint}"),
+            false => write!(f, "the relay of {name:?} to {endpoint}"),
+        }
+    }
+}
+
 impl Profile {
+    pub fn takes(&self, address: &Address) -> bool {
+        self.handles.iter().any(|handler| handler.takes(address))
+    }
+
     /// The queues that an operator is shown even while they are empty.
     pub fn queues(&self) -> impl Iterator<Item = &str> {
         self.handles

@@ -216,3 +216,6 @@ pub trait Objects: Send + Sync {
 
     async fn get(&self, location: &str, object: &str, bytes: Range<u64>) -> Result<Vec<u8>, String>;
 }
+
+/// What the error of [`Objects::get`] begins with if the location answers, and lacks the object.
+pub const NO_OBJECT: &str = "it is not there";

@@ -17,6 +17,9 @@ pub trait Inspection: Send + Sync {
     /// The addresses that messages are waiting for at the front of a lane or under a parked key.
     async fn awaited(&self) -> Result<Vec<Address>>;
 
+    /// The addresses in these queues that are awaited, and some of those of their retries and due timers.
+    async fn pending(&self, queues: &[&str]) -> Result<Vec<Address>>;
+
     /// What is to come in these slots and open lanes, seen at one instant.
     async fn outlook(&self, lanes: &[Lane]) -> Result<Outlook>;
 

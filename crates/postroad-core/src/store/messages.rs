@@ -32,11 +32,20 @@ pub trait Messages: Send + Sync {
     /// `MEMBERSHIP_LOST`, unless it still holds every lease.
     async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Committed>;
 
+    /// The same commit, as one SQL statement and its parameter for another driver to run.
+    fn statement(&self, _node: NodeId, _step: &Effects) -> Result<(String, String)> {
+        Err(no_statements())
+    }
+
     /// Hands back messages that `node` holds, at no cost to them. `true` marks one that may have run.
     async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()>;
 
     /// The replies that exist to these requests.
     async fn replies(&self, requests: &[MessageId]) -> Result<Vec<Reply>>;
+}
+
+pub fn no_statements() -> crate::Error {
+    crate::faults::WRONG_DATABASE.error("only a PostgreSQL store gives statements for another driver")
 }
 
 /// A step's open transaction. Dropping it rolls it back, even in the middle of a statement.

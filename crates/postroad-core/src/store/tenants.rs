@@ -37,6 +37,9 @@ pub trait Tenants: Send + Sync {
     /// The name that this store goes by, after taking `name` if it had none.
     async fn identify(&self, name: Option<&str>) -> Result<Option<String>>;
 
+    /// A few random letters and digits, drawn when the store was made.
+    async fn hallmark(&self) -> Result<String>;
+
     /// What an operator or a deploy has said about queues and subscriptions.
     async fn rules(&self) -> Result<Rules>;
 

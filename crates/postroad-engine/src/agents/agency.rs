@@ -70,6 +70,7 @@ impl Agency {
             beat_micros: round_trip.as_micros() as u64,
             advice: lock(&self.advice).clone(),
             faults: Vitals::abridge(context.monitor.recent_faults()),
+            setbacks: context.wiring.links.setbacks(),
         }
     }
 }

@@ -12,7 +12,7 @@ use postroad_elections::Election;
 
 use super::Lease;
 use crate::tenants::STORE_AGENT;
-use crate::{Capacity, Result, Scaling, projections};
+use crate::{Capacity, Result, Scaling, projections, transports};
 
 /// Postroad's own, now or later.
 const RESERVED: [&str; 6] = ["leader", "lease", "slot", "store", "projection", "listener"];
@@ -162,6 +162,9 @@ impl Agents {
         }
         if uri.starts_with(projections::AGENT) {
             return Some(erase_work(projections::run));
+        }
+        if uri.starts_with(transports::AGENT) {
+            return Some(erase_work(transports::listen_alone));
         }
         let (scheme, name) = uri.split_once("://")?;
         let runs = |agent: &&Agent| [(scheme, None), (scheme, Some(name))].contains(&agent.parts());

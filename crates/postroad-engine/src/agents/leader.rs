@@ -29,7 +29,9 @@ pub(super) struct Leader {
 }
 
 pub(super) async fn backlog(context: &Context) -> Result<(u64, Duration)> {
-    let lanes = context.wiring.lanes(&lock(&context.paused));
+    let rules = lock(&context.paused).clone();
+    let mut lanes = context.wiring.lanes(&rules);
+    lanes.extend(context.lanes_in(&Vec::from_iter(context.wiring.whole_queues()), &rules).await?);
     context.store.backlog(&lanes, BACKLOG).await
 }
 

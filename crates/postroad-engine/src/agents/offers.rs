@@ -57,6 +57,7 @@ pub(super) async fn keep_listing(context: Arc<Context>, offer: watch::Sender<Opt
         let mut agents = Offered::from_iter(listings.iter().flat_map(|(_, listed)| listed).map(by_store));
         agents.extend(register.agents().filter(|_| !context.wiring.routes.is_empty()));
         agents.extend(crate::projections::agents(context));
+        agents.extend(context.wiring.links.agents().map(|uri| (uri, None)));
         if offer.borrow().as_ref().is_none_or(|known| known.agents != agents) {
             let json = serde_json::to_string(&agents).unwrap_or_default();
             offer.send_replace(Some(Arc::new(Offer { digest: hash(&[&json]), json, agents })));

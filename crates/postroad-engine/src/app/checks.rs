@@ -13,6 +13,12 @@ use crate::tenants::relay;
 use crate::wiring::{Route, Settings, Wiring};
 
 impl App {
+    /// Finds the mistakes that starting it would.
+    #[doc(hidden)]
+    pub fn validate(&self) -> Result<(), Error> {
+        self.wire(false).map(drop)
+    }
+
     /// With `flat`, for a test harness.
     pub(crate) fn wire(&self, flat: bool) -> Result<Wiring, Error> {
         let (mut ancillaries, mut homes) = (Vec::new(), BTreeMap::new());
@@ -33,6 +39,7 @@ impl App {
             schedules: self.schedules.clone(),
             agents: self.agents.clone(),
             events: self.events.clone(),
+            links: Default::default(),
             ancillaries,
             homes,
             breakers: self.breakers.clone(),
@@ -56,6 +63,7 @@ impl App {
                     call: handler.call.clone(),
                     batch: handler.batch,
                     internal: false,
+                    relays: false,
                     ancillary: wiring.homes.get(&queue).copied(),
                     policy: policies.get(handler.name).copied().unwrap_or(self.default_policy),
                     limits: limits.clone(),
@@ -64,8 +72,14 @@ impl App {
             }));
         }
         wiring.define(&self.name, &self.definitions, self.default_policy);
-        let mistakes = self.mistakes(&wiring);
+        let (unlinked, link_mistakes) = (wiring.routes.len(), self.link(&mut wiring));
+        let mut mistakes = self.mistakes(&wiring);
+        mistakes.extend(link_mistakes);
         if mistakes.is_empty() {
+            if flat {
+                wiring.routes.truncate(unlinked);
+                wiring.links = Default::default();
+            }
             self.agents.election(&self.name)?;
             let sends = !wiring.routes.is_empty() || !self.events.readers.is_empty();
             wiring.routes.extend((!flat && sends).then(|| Arc::new(relay::route(&self.name))));

@@ -101,9 +101,11 @@ async fn check_messages(context: &Context, members: &[Profile], found: &mut Comp
     let is_named_for_app = |name: &str| name.split('/').next() == Some(app);
     let is_ours = |address: &Address| match &address.subscription {
         Some(subscription) => is_named_for_app(subscription),
-        None if theirs.contains(address) => false,
+        None if theirs.iter().any(|handler| handler.takes(address)) => false,
         None => {
-            is_named_for_app(&address.queue) || wiring.reads(&address.queue) || until_now.contains(address)
+            is_named_for_app(&address.queue)
+                || wiring.reads(&address.queue)
+                || until_now.iter().any(|handler| handler.takes(address))
         }
     };
     // In the order that a message passes through them, so that one on the move is not missed.
@@ -115,7 +117,9 @@ async fn check_messages(context: &Context, members: &[Profile], found: &mut Comp
             let Some(last) = page.last() else { break };
             after = last.position;
             for entry in page {
-                let (address, route) = (&entry.message.address, routes.get(&entry.message.address));
+                let address = &entry.message.address;
+                let route = routes.get(address).copied();
+                let route = route.or_else(|| wiring.routes.iter().find(|route| route.address.takes(address)));
                 if address.name == PARCEL || route.is_none() && !is_ours(address) {
                     continue;
                 }

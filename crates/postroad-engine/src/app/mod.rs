@@ -4,6 +4,7 @@ mod checks;
 mod compatibility;
 mod events;
 mod limits;
+mod transports;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -61,6 +62,8 @@ pub struct App {
     passed_headers: Vec<String>,
     agents: Agents,
     events: Events,
+    relays: Vec<crate::Relay>,
+    listeners: Vec<crate::Listener>,
     /// Each with its queues.
     ancillaries: Vec<(String, StoreOptions, Vec<String>)>,
     breakers: BTreeMap<String, Breaker>,
@@ -113,6 +116,8 @@ impl App {
             passed_headers: Vec::new(),
             agents: Agents::default(),
             events: Events::default(),
+            relays: Vec::new(),
+            listeners: Vec::new(),
             ancillaries: Vec::new(),
             breakers: BTreeMap::new(),
             depth_limits: BTreeMap::new(),

@@ -14,6 +14,7 @@ use postroad_stores::StoreOptions;
 use serde::de::DeserializeOwned;
 
 pub use self::within::{Connection, Within};
+pub(crate) use self::within::{admit_within, store_in};
 use crate::context::Context;
 use crate::replies::decode_reply;
 use crate::steps::{Class, Executed, conclude, execute};
@@ -127,7 +128,7 @@ impl Bus {
         let (route, delivery) = self.addressed(message.into()).map_err(refused)?;
         let home = self.0.directory.home(&self.0.site, None, route.ancillary, delivery.tenant()).await;
         let context = &self.0.main().at(&home.map_err(refused)?).await.map_err(refused)?;
-        let Executed { mut effects, sent, reply } =
+        let Executed { mut effects, sent, reply, .. } =
             execute(context, &route, &mut vec![delivery], NodeId(0), &Arc::default()).await?;
         if sent.is_none() {
             conclude(context, &[], &mut effects);

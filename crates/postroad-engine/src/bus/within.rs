@@ -147,22 +147,27 @@ impl fmt::Debug for Within<'_> {
     }
 }
 
-/// The transaction is in this context's store. Nodes relay from there what belongs elsewhere.
+/// Readies letters for a transaction in this context's store. Nodes relay from there what belongs elsewhere.
+pub(crate) async fn admit_within(context: &Context, letters: &mut Vec<Letter>) -> Result<()> {
+    for tenant in letters.iter().filter_map(|letter| letter.envelope.tenant.as_deref()) {
+        context.directory.of_tenant(tenant).await?;
+    }
+    // The user's connection may work though ours do not.
+    if let Err(full) = context.site.limits.admit(context, letters).await
+        && full.is(faults::QUEUE_FULL)
+    {
+        return Err(full);
+    }
+    relay::confine(context, letters);
+    Ok(())
+}
+
 async fn post_within(
     context: &Context,
     mut letters: Vec<Letter>,
     connection: &mut AnyConnection,
 ) -> Result<Vec<Sent>> {
-    for tenant in letters.iter().filter_map(|letter| letter.envelope.tenant.as_deref()) {
-        context.directory.of_tenant(tenant).await?;
-    }
-    // The user's connection may work though ours do not.
-    if let Err(full) = context.site.limits.admit(context, &letters).await
-        && full.is(faults::QUEUE_FULL)
-    {
-        return Err(full);
-    }
-    relay::confine(context, &mut letters);
+    admit_within(context, &mut letters).await?;
     let sent = context.timed("send", context.store.send(&letters, Some(connection))).await?;
     context.count_sent(&letters, &sent);
     Ok(sent)
@@ -224,15 +229,21 @@ impl Part {
         if Arc::ptr_eq(&context.site, &self.site) {
             relay::confine(&context, &mut self.letters);
         }
-        let stored = async {
-            let (there, letters) = (context.at(&self.site).await?, &self.letters);
-            self.site.limits.admit(&there, letters).await?;
-            let sent = there.guard_as("send", true, there.store.send(letters, None)).await?;
-            there.count_sent(letters, &sent);
-            there.wake(Wake::of(letters));
-            Ok(sent)
-        };
-        let stored = stored.await;
+        let stored = store_in(&context, &self.site, &self.letters).await;
         (self, stored)
     }
+}
+
+/// Stores all the letters in one store, or none.
+pub(crate) async fn store_in(
+    context: &Arc<Context>,
+    site: &Arc<Site>,
+    letters: &[Letter],
+) -> Result<Vec<Sent>> {
+    let there = context.at(site).await?;
+    site.limits.admit(&there, letters).await?;
+    let sent = there.guard_as("send", true, there.store.send(letters, None)).await?;
+    there.count_sent(letters, &sent);
+    there.wake(Wake::of(letters));
+    Ok(sent)
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use postroad_core::store::{Filter, InstanceKind, Record, Shelf, Store};
 use postroad_core::{
-    Bucket, InstanceId, Lane, MessageId, Meta, Notice, Result, Sought, StoreId, after, faults, lock,
+    Asker, Bucket, InstanceId, Lane, MessageId, Meta, Notice, Result, Sought, StoreId, after, faults, lock,
 };
 use tokio::time::Instant;
 
@@ -243,7 +243,15 @@ impl Pass {
     async fn drop_found(self, store: &dyn Store, calls: &mut BTreeSet<MessageId>) -> Result<()> {
         match self {
             Self::Calls => *calls = absent(store, calls.iter().copied()).await?.into_keys().collect(),
-            Self::Askers => _ = awaited(store, calls).await?,
+            Self::Askers => {
+                // Those that have gone to a broker.
+                let records =
+                    store.replies(&Vec::from_iter(calls.iter().copied().map(Asker::record_id))).await?;
+                let open =
+                    BTreeSet::from_iter(records.iter().filter(|it| it.body.is_ok()).map(|it| it.request));
+                calls.retain(|call| !open.contains(&Asker::record_id(*call)));
+                awaited(store, calls).await?;
+            }
             Self::Answers => {
                 let absent = absent(store, calls.iter().copied().map(Notice::answer_id)).await?;
                 calls.retain(|call| absent.get(&Notice::answer_id(*call)) == Some(&false));

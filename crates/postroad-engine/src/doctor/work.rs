@@ -94,7 +94,7 @@ pub(super) async fn backlogs(exam: &Exam) -> Result<Vec<Finding>> {
     let mut queues = BTreeMap::new();
     for (address, waited, id) in stale {
         // What no node handles is another finding.
-        if members.iter().any(|(_, node)| node.handles.contains(&address))
+        if members.iter().any(|(_, node)| node.takes(&address))
             && !rules.pauses(&address.queue, &address.name)
         {
             let longest = queues.entry(address.queue).or_insert((waited, id));

@@ -61,6 +61,8 @@ impl Breaker {
 pub(crate) enum Health {
     Sound,
     Failed(MessageId),
+    /// It has said that it takes nothing for this long.
+    Away(Duration),
     Unknown,
 }
 
@@ -106,9 +108,15 @@ impl Circuit {
 
     /// Takes in the end of a step.
     pub fn end(&mut self, health: Health, probe: bool, now: Instant) {
-        let Some(failures) = self.breaker.failures else { return };
+        let failures = self.breaker.failures.unwrap_or_default();
         let next_probe = Some(now + self.breaker.probe_every);
         match (&mut self.open, health) {
+            // An outage does not add to the wait of a message that fails a later probe.
+            (Some(open), Health::Away(wait)) if probe => {
+                *open = Open { since: now, next_probe: Some(now + wait) }
+            }
+            (None, Health::Away(wait)) => self.open = Some(Open { since: now, next_probe: Some(now + wait) }),
+            (None, _) if self.breaker.failures.is_none() => {}
             (Some(_), Health::Sound) if probe => self.open = None,
             (Some(open), Health::Failed(_)) if probe => open.next_probe = next_probe,
             (Some(open), Health::Unknown) if probe => open.next_probe = Some(now),

@@ -241,6 +241,9 @@ impl Worker {
             trial.health = Health::Sound;
         }
         match result {
+            Ok(Executed { effects, shipment: Some(shipment), .. }) => {
+                self.sort_out(shipment, effects, (tickets, deliveries), time.now(), trial)
+            }
             Ok(Executed { effects, sent: None, .. }) => Verdict::Pending(effects),
             Ok(Executed { effects, sent: Some(sent), .. }) => {
                 context.committed(std::slice::from_ref(&effects), &sent);
@@ -383,7 +386,7 @@ impl Worker {
                 if failure.fault != faults::CALL_ABANDONED {
                     // The step of an instance has no effects but its commit.
                     let why = format!("was dead-lettered: {}", failure.text());
-                    tell_of_failure(delivery, why, !route.internal, &mut effects);
+                    tell_of_failure(delivery, why, !route.internal || route.relays, &mut effects);
                 }
             }
             effects.outcomes.push((*receipt, outcome));

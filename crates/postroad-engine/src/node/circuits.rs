@@ -21,8 +21,8 @@ impl Circuits {
     pub fn new(context: &Arc<Context>) -> Self {
         let wiring = &context.wiring;
         let queues = wiring.by_queue().into_iter().map(|(queue, routes)| {
-            // Postroad's own handlers depend on nothing but stores.
-            let on = !wiring.flat && routes.iter().any(|route| !route.internal);
+            // Postroad's other handlers depend on nothing but stores.
+            let on = !wiring.flat && routes.iter().any(|route| !route.internal || route.relays);
             let breaker =
                 if on { wiring.breakers.get(queue).copied().unwrap_or_default() } else { Breaker::off() };
             (queue.to_owned(), Circuit::new(breaker))
@@ -53,7 +53,10 @@ impl Circuits {
                 "most steps of the queue {name:?} in the store {:?} fail, so it is paused",
                 site.name
             );
-            monitor.report(name, &faults::CIRCUIT_OPEN.error(message));
+            // A relay tells of its broker's outage itself.
+            if !matches!(health, Health::Away(_)) {
+                monitor.report(name, &faults::CIRCUIT_OPEN.error(message));
+            }
         } else if was_open && !circuit.is_open() {
             governor.open_circuits.fetch_sub(1, Relaxed);
             tracing::info!(target: "postroad", queue = name, store = site.name, "the circuit is closed again");

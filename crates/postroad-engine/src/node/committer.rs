@@ -31,8 +31,8 @@ impl Worker {
             match context.guard_as("commit", true, context.store.commit(self.node, &part.effects)).await {
                 Ok(sent) => {
                     context.committed(&part.effects, &sent);
-                    for (jobs, effects) in part.jobs.into_iter().zip(&part.effects) {
-                        let fate = self.fate(&jobs, effects);
+                    for (mut jobs, effects) in part.jobs.into_iter().zip(&part.effects) {
+                        let fate = self.fates(&mut jobs, effects);
                         self.note_settled(effects);
                         if let Some(probe) = context.probe.as_ref().filter(|_| fate == Fate::Handled) {
                             jobs.iter().for_each(|job| probe.handled(job.ticket.turn, &job.delivery));
@@ -114,17 +114,30 @@ impl Worker {
         }
     }
 
-    /// What a commit did to a step's messages, which all had the same kind of outcome. Reports the bad ones.
-    fn fate(&self, jobs: &[Job], effects: &Effects) -> Fate {
+    /// What a commit did to a step's messages. Those of a relay each get their own fate, and the last may have had none.
+    fn fates(&self, jobs: &mut [Job], effects: &Effects) -> Fate {
+        let mut outcomes = effects.outcomes.iter().map(|(_, outcome)| outcome);
+        if !jobs[0].ticket.route.relays {
+            return self.fate(jobs, outcomes.next());
+        }
+        for job in jobs.chunks_mut(1) {
+            let fate = outcomes.next().map_or(Fate::Again, |outcome| self.fate(job, Some(outcome)));
+            job[0].ticket.fate = Some(fate).filter(|fate| *fate != Fate::Handled);
+        }
+        Fate::Handled
+    }
+
+    /// That of messages which all had the same kind of outcome. Reports the bad ones.
+    fn fate(&self, jobs: &[Job], outcome: Option<&Outcome>) -> Fate {
         let (monitor, message) = (&self.context.monitor, &jobs[0].delivery);
         let (name, id, queue) = (message.name(), message.id(), message.queue());
-        match effects.outcomes.first().map(|(_, outcome)| outcome) {
+        match outcome {
             Some(Outcome::Retry { .. }) => Fate::KeyHeld,
             Some(Outcome::PutOff { .. }) => {
                 monitor.count(Counter::PutOff, jobs.len());
                 Fate::KeyHeld
             }
-            Some(Outcome::Removed("withdrawn" | "cancelled")) => Fate::Removed,
+            Some(Outcome::Removed("withdrawn" | "cancelled" | "late")) => Fate::Removed,
             Some(Outcome::Removed(_)) => {
                 monitor.report(
                     name,

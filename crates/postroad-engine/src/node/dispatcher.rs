@@ -353,7 +353,8 @@ impl Dispatcher {
             }
             Verdict::Settled(fate) => {
                 if fate == Fate::Handled {
-                    let handled = jobs.iter().filter(|job| !job.delivery.passed_over);
+                    let handled =
+                        jobs.iter().filter(|job| !job.delivery.passed_over && job.ticket.fate.is_none());
                     handled.for_each(|job| job.ticket.route.count_handled(&self.context.monitor));
                     self.context.governor.step_retries.succeeded(1);
                 } else if fate == Fate::Lost {

@@ -169,6 +169,8 @@ impl Fetcher {
             }
             // The first read is to cover the slots too, and a store that fails gets one call at a time.
             None if self.surveying && (self.mark.is_none() || self.backoff.0 > 0) => return None,
+            // After a read, so that whatever it misses is news to the next.
+            None if self.mark.is_some() && inventory.wants_to_learn() => Request::Learn,
             None if self.resumed_last => {
                 self.read(inventory, quiet, now).or_else(|| self.resume(inventory, now))?
             }
@@ -220,7 +222,7 @@ impl Fetcher {
                     Request::GiveUp(_) | Request::Survey(..) => self.at.survey = now,
                     Request::Resume(_) => self.at.resume = now,
                     Request::Read(_) => self.poll_due = true,
-                    Request::MoveAside(_) | Request::Orders(..) => {}
+                    Request::MoveAside(_) | Request::Orders(..) | Request::Learn => {}
                 }
                 return Ok(());
             }
@@ -255,6 +257,7 @@ impl Fetcher {
                 self.orders.1 = if let Request::Orders(edition, _) = request { edition } else { -1 };
                 context.orders.set((orders != Orders::default()).then(|| Arc::new(orders)));
             }
+            (_, Answer::Learnt(addresses)) => inventory.learn(addresses),
             (_, Answer::Resumed(resumed)) => {
                 let (next, found) = (resumed.next, !resumed.keys.is_empty());
                 let put_off = !inventory.take_resumed(resumed, now) && found;

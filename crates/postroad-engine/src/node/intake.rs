@@ -19,6 +19,8 @@ pub(super) enum Request {
     /// With the members that must be given nothing, and the paused types, each with its queue first.
     Survey(Vec<NodeId>, BTreeSet<(String, String)>),
     Resume(Resume),
+    /// The types in the queues of which the node takes all.
+    Learn,
     /// With their edition, and the messages that the node holds.
     Orders(i64, Vec<MessageId>),
     Read(Read),
@@ -29,6 +31,7 @@ pub(super) enum Answer {
     Done,
     Surveyed(Survey),
     Resumed(Resumed),
+    Learnt(Vec<Address>),
     Orders(Orders),
     Page(Page),
 }
@@ -77,6 +80,9 @@ impl Worker {
             Request::GiveUp(slots) => store.give_up(self.node, slots).await.map(|()| Answer::Done),
             Request::Survey(excluded, paused) => self.survey(excluded, paused).await.map(Answer::Surveyed),
             Request::Resume(resume) => store.resume(resume).await.map(Answer::Resumed),
+            Request::Learn => {
+                store.pending(&Vec::from_iter(self.context.wiring.whole_queues())).await.map(Answer::Learnt)
+            }
             Request::Orders(_, held) => store.orders(held).await.map(Answer::Orders),
             Request::Read(read) => store.read(read).await.map(Answer::Page),
         }
@@ -124,7 +130,19 @@ impl Worker {
         // A key that was parked while its type was paused.
         let mut parked =
             Vec::from_iter(slots.values().filter(|slot| slot.owner == me && !slot.needs.is_empty()));
-        let handlers = if parked.is_empty() { Vec::new() } else { handlers() };
+        let mut handlers = if parked.is_empty() { Vec::new() } else { handlers() };
+        for queue in self.context.wiring.whole_queues().filter(|_| !parked.is_empty()) {
+            let lanes = BTreeSet::from_iter(Lane::slots(queue));
+            let still_paused = paused.iter().filter(|(of, _)| of == queue).flat_map(|(_, name)| {
+                let address =
+                    |subscription| Address { queue: queue.into(), subscription, name: name.clone() };
+                [None, Some(queue.into())].map(|subscription| handler_lane(&address(subscription)))
+            });
+            let still_paused = BTreeSet::from_iter(still_paused);
+            let needs =
+                parked.iter().filter(|slot| lanes.contains(&slot.lease.slot)).flat_map(|slot| &slot.needs);
+            handlers.extend(needs.filter(|needed| !still_paused.contains(needed)));
+        }
         parked.retain(|slot| slot.needs.iter().any(|needed| handlers.contains(needed)));
         let unparked = !parked.is_empty();
         if unparked {

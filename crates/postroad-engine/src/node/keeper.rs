@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use postroad_core::store::Wake;
-use postroad_core::{Counter, Result, after, faults};
+use postroad_core::{Address, Counter, Result, after, faults};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, sleep_until, timeout_at};
 
@@ -191,9 +191,14 @@ impl Guest {
 
     /// If the store has nothing to do, returns for how long it may be left.
     async fn look(&self, context: &Context) -> Result<Option<Duration>> {
-        let lanes = self.host.outline.get().lanes(&context.wiring);
+        let outline = self.host.outline.get();
+        let lacking = outline.lacking().filter(|address| address.name == Address::ANY);
+        let queues =
+            Vec::from_iter(lacking.map(|address| &*address.queue).chain(context.wiring.whole_queues()));
         context.monitor.count(Counter::TenantPolls, 1);
-        let outlook = context.guard(false, context.store.outlook(&lanes)).await?;
+        let outlook = context
+            .guard(false, context.outlook(outline.lanes(&context.wiring), &queues, &outline.rules))
+            .await?;
         // Jitter, so that the stores of a node that has just started drift apart.
         let poll = context.entropy.jitter(context.poll_interval().max(context.wiring.settings.heartbeat * 5));
         Ok((!outlook.busy).then(|| outlook.next.map_or(poll, |next| next.min(poll))))

@@ -15,7 +15,9 @@ mod inventory;
 mod keeper;
 mod lobby;
 mod outline;
+mod outlook;
 mod scheduler;
+mod shipments;
 mod stay;
 mod supervisor;
 mod tasks;
@@ -29,7 +31,7 @@ use std::time::Duration;
 pub(crate) use gauges::{Sweeper, read_gauges};
 pub(crate) use heartbeat::Running;
 use postroad_core::store::{MAIN, Outlook};
-use postroad_core::{Fault, Result, faults, lock};
+use postroad_core::{Counter, Fault, Result, faults, lock};
 pub(crate) use tasks::watched;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -137,6 +139,7 @@ impl Node {
             let result = supervised
                 .unwrap_or_else(|how| Err(faults::NODE_FAILED.error(format!("the supervisor {how}"))));
             context.agency.stop();
+            context.wiring.links.hang_up();
             if joins {
                 gauges::forget(&context);
                 set_phase(&context, Phase::Drained);
@@ -175,6 +178,23 @@ impl Node {
         }
     }
 
+    /// As [`Node::until_idle`], and until the brokers have nothing more for this node's listeners.
+    #[doc(hidden)]
+    pub async fn until_drained(&self) -> Result<()> {
+        let (context, mut received) = (&self.bus.0, None);
+        loop {
+            tokio::select! {
+                biased;
+                result = self.stopped() => return result,
+                () = context.wiring.links.until_drained() => {}
+            }
+            if received.replace(context.monitor.counted(Counter::Received)) == received {
+                return Ok(());
+            }
+            self.until_idle().await?;
+        }
+    }
+
     async fn until_handled(&self) -> Result<()> {
         let (context, idle) = (&self.bus.0, |outlook: &Outlook| !outlook.busy && !outlook.retrying);
         // Work may pass from a store that is yet to be looked at to one that has been.
@@ -186,13 +206,13 @@ impl Node {
                 break;
             }
             clean_passes += 1;
-            let lanes = context.wiring.lanes(&lock(&context.paused));
+            let rules = lock(&context.paused).clone();
             for site in
                 register.guests.values().filter(|s| s.location().is_none() || register.active.contains(&s.id))
             {
                 let looked = async {
                     let there = context.at(site).await?;
-                    there.guard(false, there.store.outlook(&lanes)).await
+                    there.guard(false, there.own_outlook(&rules)).await
                 };
                 match looked.await {
                     Ok(outlook) if idle(&outlook) => continue,
@@ -243,8 +263,8 @@ impl Node {
             if let Some(probe) = &context.probe {
                 let _ = timeout(longest, probe.quiet.notified()).await;
             }
-            let lanes = context.wiring.lanes(&lock(&context.paused));
-            match context.store.outlook(&lanes).await {
+            let rules = lock(&context.paused).clone();
+            match context.own_outlook(&rules).await {
                 // A test harness is about to move the clock.
                 Ok(outlook)
                     if done(&outlook) && (context.probe.is_none() || context.permits.is_settled()) =>

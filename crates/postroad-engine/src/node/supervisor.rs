@@ -18,12 +18,12 @@ use super::heartbeat::Heartbeat;
 use super::tasks::{self, Restarts};
 use super::visit::Host;
 use super::{Backoff, End, gauges, keeper, scheduler, set_phase, upkeep};
-use crate::Mode;
 use crate::agents::Coordinator;
 use crate::context::Context;
 use crate::limits::trader::Trader;
 use crate::telemetry::Phase;
 use crate::tenants::Site;
+use crate::{Mode, transports};
 
 /// A node that has had to join anew so often in a row, for a task that died or stalled, gives up.
 const MOST_RESTARTS: u32 = 8;
@@ -71,6 +71,13 @@ pub(super) async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<
         dispatcher.in_background(tidy(context.clone(), context.site.clone()));
         dispatcher.in_background(kept(context, "the listener", move |context| upkeep::listen(context, id)));
         if context.probe.is_none() {
+            dispatcher.in_background(kept(context, "the keeper of relays", transports::keep_connected));
+            for inlet in context.wiring.links.inlets.iter().filter(|inlet| !inlet.is_exclusive) {
+                let inlet = Arc::clone(inlet);
+                dispatcher.in_background(kept(context, "a broker's listener", move |context| {
+                    transports::listen(context, inlet.clone())
+                }));
+            }
             dispatcher.in_background(kept(context, "the sweeper of gauges", gauges::gauge));
             dispatcher.in_background(kept(context, "the keeper of stores", move |main| {
                 keeper::keep(main, host.clone())

@@ -121,7 +121,9 @@ async fn call_for_handlers(context: &Context, host: &Host) {
             continue;
         }
         match context.guard(false, context.store.awaited()).await {
-            Ok(awaited) if outline.lacking().any(|address| awaited.contains(address)) => {
+            Ok(awaited)
+                if outline.lacking().any(|address| awaited.iter().any(|other| address.takes(other))) =>
+            {
                 context.announce(Wake::WANTED)
             }
             Ok(_) => {}

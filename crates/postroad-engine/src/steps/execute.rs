@@ -15,6 +15,7 @@ use super::{Class, Delivery, Failure, Next, Result, Step};
 use crate::context::Context;
 use crate::telemetry::traces::Spans;
 use crate::testing::Probe;
+use crate::transports::Shipment;
 use crate::wiring::Route;
 
 /// How often a step runs again for a deadlock or a serialization failure before that costs an attempt.
@@ -27,6 +28,7 @@ pub(crate) struct Executed {
     pub sent: Option<Committed>,
     /// The reply to a message that was not queued, which goes straight to its caller.
     pub reply: Option<Vec<u8>>,
+    pub shipment: Option<Shipment>,
 }
 
 pub(crate) async fn execute(
@@ -123,7 +125,12 @@ async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
     if let Some(error) = step.output.refused.take() {
         return Err(Failure::found(error, Class::Permanent));
     }
-    let (own, letters) = (step.deliveries[0].tenant(), &step.output.effects.letters);
+    check_sends(step).await
+}
+
+/// Fails unless the tenants that the step has sent to exist.
+pub(crate) async fn check_sends(step: &Step) -> Result {
+    let (context, own, letters) = (&step.context, step.deliveries[0].tenant(), &step.output.effects.letters);
     let tenants = letters.iter().filter_map(|letter| letter.envelope.tenant.as_deref());
     for other in tenants.filter(|tenant| Some(*tenant) != own) {
         Box::pin(context.directory.look_up(other)).await.map_err(|error| {
@@ -147,6 +154,12 @@ async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<E
         *step.transaction() = None;
         return std::future::pending().await;
     }
+    let handed = match step.output.handed.take() {
+        Some(handed) => Some(Box::pin(step.confirm(*handed)).await?),
+        None => None,
+    };
+    // Its statement has ended its messages.
+    let receipts = if handed.is_some() { &[] } else { receipts };
     let mut effects = std::mem::take(&mut step.output.effects);
     effects.outcomes = receipts.iter().map(|receipt| (*receipt, Outcome::Done)).collect();
     step.deliveries.iter_mut().for_each(|delivery| delivery.passed_over = false);
@@ -154,15 +167,19 @@ async fn commit(step: &mut Step, node: NodeId, receipts: &[Receipt]) -> Result<E
         (effects.outcomes[index].1, step.deliveries[index].passed_over) = (outcome, true);
     }
     let reply = effects.replies.pop_if(|_| receipts.is_empty()).and_then(|reply| reply.body.ok());
+    if handed.is_some() && !effects.is_bare() {
+        step.write().await?;
+    }
     let Some(transaction) = step.transaction().take() else {
-        return Ok(Executed { effects, sent: None, reply });
+        let sent = handed.map(|()| Committed::default());
+        return Ok(Executed { effects, sent, reply, shipment: step.output.shipment.take() });
     };
     super::conclude(&step.context, &step.deliveries, &mut effects);
     let _whole = Probe::committing(&step.context).await;
     match step.context.guard_commit(transaction.commit(node, std::slice::from_ref(&effects))).await {
         Ok(sent) => {
             step.output.tell(&step.context.monitor);
-            Ok(Executed { effects, sent: Some(sent), reply })
+            Ok(Executed { effects, sent: Some(sent), reply, shipment: None })
         }
         Err(error) if error.is_outage() => {
             let class = store_failure(error.fault());

@@ -4,8 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use postroad_core::{faults, limits};
+use postroad_core::store::Effects;
+use postroad_core::{BoxError, faults, limits};
 use serde::Serialize;
+use serde_json::value::RawValue;
 
 use super::{Class, Delivery, Failure, Result, Step};
 use crate::{Codec, Json, Message};
@@ -110,6 +112,29 @@ pub(crate) trait Call: Send + Sync {
     fn reads(&self, _: &Delivery) -> Result {
         Ok(())
     }
+
+    /// The key that its type gives this body.
+    fn key(&self, _body: &[u8], _content_type: &str) -> Option<String> {
+        None
+    }
+}
+
+/// Gives a reply to whoever waits for these messages.
+pub(crate) fn answer(
+    deliveries: &[Delivery],
+    effects: &mut Effects,
+    reply: &dyn Fn() -> Result<Box<RawValue>, BoxError>,
+) -> Result {
+    for asker in deliveries.iter().filter_map(Delivery::asker) {
+        let body =
+            reply().map_err(|error| faults::INVALID_MESSAGE.error(format!("cannot send the reply: {error}")));
+        let body = body.and_then(|body| {
+            limits::check_size("the reply", body.get().len(), limits::BODY_BYTES)?;
+            Ok(body)
+        });
+        asker.answer(Ok(body.map_err(|error| Failure::found(error, Class::Permanent))?), effects);
+    }
+    Ok(())
 }
 
 type Start<S, I, R> = for<'a> fn(&'a S, I, &'a mut Step) -> BoxFuture<'a, Result<R>>;
@@ -127,20 +152,17 @@ where
             decode::<I::Message>(delivery).map(drop)
         }
 
+        fn key(&self, body: &[u8], content_type: &str) -> Option<String> {
+            <I::Message as Message>::Codec::decode(body, content_type).ok()?.key()
+        }
+
         fn call<'a>(&'a self, step: &'a mut Step) -> BoxFuture<'a, Result> {
             Box::pin(async move {
                 let input = I::decode(&step.deliveries)?;
                 let reply = self.1(&self.0, input, step).await?;
-                for asker in step.deliveries.iter().filter_map(Delivery::asker) {
-                    let body = Json::raw(&reply).map_err(|error| {
-                        faults::INVALID_MESSAGE.error(format!("cannot send the reply: {error}"))
-                    });
-                    let body = body.and_then(|body| {
-                        limits::check_size("the reply", body.get().len(), limits::BODY_BYTES)?;
-                        Ok(body)
-                    });
-                    let body = body.map_err(|error| Failure::found(error, Class::Permanent))?;
-                    asker.answer(Ok(body), &mut step.output.effects);
+                // A statement has its own reply, unless the caller waits in this process.
+                if step.output.handed.is_none() || step.held.1.is_empty() {
+                    answer(&step.deliveries, &mut step.output.effects, &|| Json::raw(&reply))?;
                 }
                 step.output.replied = true;
                 Ok(())

@@ -6,6 +6,7 @@ use postroad_core::{Counter, Error, MessageId, Monitor, faults, limits};
 use crate::Outgoing;
 use crate::context::Context;
 use crate::telemetry::traces;
+use crate::transports::Shipment;
 
 #[derive(Default)]
 pub(crate) struct Output {
@@ -16,6 +17,10 @@ pub(crate) struct Output {
     pub(super) replied: bool,
     /// The messages that no logic has handled, by their place in the step, and what becomes of them.
     pub(super) passed_over: Vec<(usize, Outcome)>,
+    /// What a relay's broker has done with each message.
+    pub shipment: Option<Shipment>,
+    /// What its handler has taken as a statement, to commit by another driver.
+    pub handed: Option<Box<Effects>>,
     counts: Vec<Counter>,
     faults: Vec<(String, Error)>,
 }

@@ -19,7 +19,7 @@ pub struct Step {
     pub(crate) deliveries: Vec<Delivery>,
     pub(super) batch: bool,
     /// Who holds its messages, unless they were not stored.
-    pub(super) held: (NodeId, Arc<[Receipt]>),
+    pub(crate) held: (NodeId, Arc<[Receipt]>),
     /// In a mutex only so that `&Step` can be held across an await.
     pub(crate) transaction: Mutex<Option<Box<dyn Transaction>>>,
     /// It is waiting for the store to open its transaction, or that failed.

@@ -33,6 +33,7 @@ const CHECKS: &[(&str, Check)] = &[
     }),
     ("tasks", |main| on_node(main, lately(main, faults::TASK_RESTARTED, QUIET), "none has been restarted")),
     ("circuits", |main| on_node(main, circuits(main), "none is open")),
+    ("transports", transports),
     ("other-stores", other_stores),
 ];
 
@@ -114,8 +115,21 @@ fn runtime(main: &Context) -> Option<Finding> {
 
 fn circuits(main: &Context) -> Option<Finding> {
     let open = main.governor.open_circuits.load(Relaxed);
-    (open > 0)
-        .then(|| Degraded(faults::CIRCUIT_OPEN, format!("queues paused because their steps fail: {open}")))
+    (open > 0).then(|| {
+        Degraded(
+            faults::CIRCUIT_OPEN,
+            format!("queues paused because their steps fail or their brokers are away: {open}"),
+        )
+    })
+}
+
+/// A broker that is away leaves the node ready: what is sent meanwhile waits in the store.
+fn transports(main: &Context) -> Option<Finding> {
+    let links = &main.wiring.links;
+    let amiss = links.all().find_map(|state| {
+        state.setback().map(|(fault, why, _)| Degraded(fault, format!("{} is held up: {why}", state.link)))
+    });
+    links.all().next().and_then(|_| on_node(main, amiss, "none is held up"))
 }
 
 fn other_stores(main: &Context) -> Option<Finding> {

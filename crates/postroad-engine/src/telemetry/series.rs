@@ -66,6 +66,7 @@ pub(crate) fn refresh_gauges(Context { monitor, store, directory, governor, wiri
     monitor.set(Gauge::StoresOwned, count(Site::is_owned));
     monitor.set(Gauge::StoresBraked, count(|site| site.brake.iter().any(|brake| brake.since().is_some())));
     monitor.set(Gauge::CircuitsOpen, Some(governor.open_circuits.load(Relaxed)));
+    monitor.set(Gauge::LinksDown, wiring.links.all().next().map(|_| wiring.links.setbacks().len()));
     if wiring.app.is_some() {
         monitor.set(Gauge::StepRetries, governor.step_retries.left());
         monitor.set(Gauge::CallRetries, governor.call_retries.left());

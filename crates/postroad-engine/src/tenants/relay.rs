@@ -43,16 +43,8 @@ enum Label {
 }
 
 pub(crate) fn route(app: &str) -> Route {
-    Route {
-        address: Address { queue: format!("{app}/{PARCEL}"), subscription: None, name: PARCEL.into() },
-        call: Arc::new(Relay),
-        batch: true,
-        internal: true,
-        ancillary: None,
-        policy: Policy::new(),
-        limits: Vec::new(),
-        series: Default::default(),
-    }
+    let address = Address { queue: format!("{app}/{PARCEL}"), subscription: None, name: PARCEL.into() };
+    Route::internal(address, Arc::new(Relay), Policy::new())
 }
 
 pub(crate) fn is_parcel(address: &Address) -> bool {

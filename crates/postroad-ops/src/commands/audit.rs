@@ -13,8 +13,11 @@ use super::console::{Console, Result, Stop, Table, say};
 use super::text::shortened;
 use crate::operations::audit::{Operator, log};
 
-/// The last words of the commands that only read.
-const READING: [&str; 18] = [
+/// The last words of the commands that only read, or that run a node.
+const READING: [&str; 21] = [
+    "relay",
+    "serve",
+    "transports",
     "read",
     "list",
     "show",

@@ -49,7 +49,9 @@ impl Stop {
 
 pub(super) fn exit_status(result: Result) -> ExitCode {
     let Some(message) = result.as_ref().err().and_then(Stop::message) else { return ExitCode::SUCCESS };
-    say(format!("error: {message}"));
+    // Its mistakes have a line each, in which the user's text is quoted.
+    let is_list = matches!(&result, Err(Stop::Fault(error)) if error.is(faults::BAD_WIRING));
+    format!("error: {message}").split(|c| is_list && c == '\n').for_each(say);
     ExitCode::from(if matches!(result, Err(Stop::Usage(_))) { 2 } else { 1 })
 }
 
@@ -205,7 +207,7 @@ impl Table {
 }
 
 /// Ctrl-C or SIGTERM. It listens from when it is called.
-#[cfg(all(unix, any(feature = "dashboard", feature = "capture")))]
+#[cfg(unix)]
 pub(super) fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -217,7 +219,7 @@ pub(super) fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
-#[cfg(all(not(unix), any(feature = "dashboard", feature = "capture")))]
+#[cfg(not(unix))]
 pub(super) fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     Ok(async { drop(tokio::signal::ctrl_c().await) })
 }

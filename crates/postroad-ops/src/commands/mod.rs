@@ -1,6 +1,6 @@
 //! The command line: its arguments, and which file runs each command.
 //!
-//! Only `send`, `capture`, `tenants add` and `migrate` create or migrate a store. All output goes through [`Console`].
+//! Only `send`, `relay`, `serve`, `capture`, `tenants add` and `migrate` create or migrate a store. All output goes through [`Console`].
 
 mod audit;
 mod bench;
@@ -27,15 +27,18 @@ mod peek;
 mod place;
 mod projections;
 mod queues;
+mod relay;
 mod removals;
 pub(crate) mod schedules;
 pub(crate) mod selection;
 mod send;
+mod serve;
 pub(crate) mod status;
 mod subscriptions;
 pub(crate) mod tenants;
 pub(crate) mod text;
 mod trace;
+mod transports;
 pub(crate) mod why;
 
 use std::process::ExitCode;
@@ -48,13 +51,15 @@ use self::audit::Audited;
 use self::console::{Console, Result};
 use self::place::Place;
 
+const DEFAULT_STORE: &str = "sqlite://postroad.db";
+
 /// The whole `postroad` command line. It can also be one subcommand of your own.
 #[derive(Debug, Parser)]
 #[command(name = "postroad", version, about = "Send to, inspect and repair a Postroad store", long_about = None)]
 pub struct Cli {
     /// sqlite://PATH or postgres://USER@HOST/DATABASE
     #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
-    #[arg(env = "POSTROAD_STORE", hide_env_values = true, default_value = "sqlite://postroad.db")]
+    #[arg(env = "POSTROAD_STORE", hide_env_values = true, default_value = DEFAULT_STORE)]
     store: StoreOptions,
     /// Print data as JSON; lists print one object a line
     #[arg(long, global = true, help_heading = "Global options")]
@@ -146,6 +151,10 @@ struct Parsed {
 enum Action {
     /// Send each record of a CSV, JSON Lines or JSON file as a message: all of them, or none
     Send(Box<send::SendFile>),
+    /// Move messages between a queue and a broker, a webhook or another store, until Ctrl-C
+    Relay(Box<relay::Run>),
+    /// Run the routes, schedules and captures of a file, as one node of a cluster
+    Serve(serve::Serve),
     /// Send each change to PostgreSQL tables as a message, until Ctrl-C
     #[cfg(feature = "capture")]
     Capture(Box<capture::Run>),
@@ -220,6 +229,8 @@ enum Operation {
     /// List, rebuild, pause or resume projections, or skip an event
     #[command(subcommand)]
     Projections(projections::Projections),
+    /// List the relays and listeners of each node, with what holds them up
+    Transports,
     /// List the nodes, show their log, or drain one
     Nodes(cluster::nodes::Nodes),
     /// List, pin, pause or resume agents, or ask why one is where it is
@@ -263,6 +274,8 @@ impl Action {
     async fn run(self, console: &Console, place: &Place, app: Option<App>) -> Result {
         match self {
             Self::Send(send) => send.run(console).await,
+            Self::Relay(relay) => relay.run(console).await,
+            Self::Serve(serve) => serve.run(console).await,
             #[cfg(feature = "capture")]
             Self::Capture(capture) => capture.run(console).await,
             Self::Operate(operation) => operation.open_and_run(console, place).await,
@@ -336,6 +349,7 @@ impl Operation {
             Self::Schedules(schedules) => schedules.run(console, bus).await,
             Self::Events(events) => events.run(console, bus).await,
             Self::Projections(projections) => projections.run(console, bus).await,
+            Self::Transports => transports::run(console, store).await,
             Self::Nodes(nodes) => nodes.run(console, store).await,
             Self::Agents(agents) => agents.run(console, store).await,
             Self::Advice(apps) => cluster::advice::run(console, store, apps).await,

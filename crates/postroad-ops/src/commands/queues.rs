@@ -148,6 +148,7 @@ async fn is_known(store: &dyn Store, queue: &str, name: &str) -> Result<bool> {
     let members = store.members().await?;
     let mut handled = members.iter().flat_map(|(_, node)| &node.handles);
     let waiting = Filter { queue: Some(queue.into()), name: Some(name.into()), ..Filter::default() };
-    Ok(handled.any(|address| address.queue == queue && address.name == name)
-        || store.count(Shelf::Queued, &waiting).await?.count > 0)
+    Ok(handled.any(|address| {
+        address.queue == queue && [name, postroad_core::Address::ANY].contains(&&*address.name)
+    }) || store.count(Shelf::Queued, &waiting).await?.count > 0)
 }

@@ -14,6 +14,7 @@ pub(crate) mod schedules;
 pub(crate) mod status;
 pub(crate) mod tenants;
 pub(crate) mod tracking;
+pub(crate) mod transports;
 
 use postroad_core::Timestamp;
 use serde::Serialize;

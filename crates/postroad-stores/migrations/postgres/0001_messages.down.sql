@@ -1,3 +1,4 @@
+drop function postroad.apply, postroad.moment;
 drop function postroad.publish, postroad.send, postroad.enqueue, postroad.hash, postroad.digest,
     postroad.finish, postroad.check_step, postroad.read, postroad.claim, postroad.other_members;
 drop table postroad.leases, postroad.nodes, postroad.subscriptions, postroad.orders, postroad.queues,

@@ -463,3 +463,123 @@ create function postroad.publish(
 ) returns uuid language sql volatile as $$
     select postroad.enqueue(null, type, body::text, key, id, delay, tenant, headers, notify)
 $$;
+
+-- Committing by another driver ------------------------------------------------------------------------------
+
+-- A time that is given as {"at": …} or {"after": …}, in microseconds, and no later than the year 9999.
+create function postroad.moment(given jsonb) returns timestamptz language sql stable strict as $$
+    select least(
+        case when given ? 'at' then timestamptz 'epoch' else postroad.now() end
+            + (coalesce(given ->> 'at', given ->> 'after') || ' microseconds')::interval,
+        '9999-01-01 00:00+00')
+$$;
+
+-- A send or the commit of a step, for a driver that Postroad does not have. It raises an error unless the node still
+-- holds the step's messages. Returns how many messages it has stored. Only Postroad writes its argument.
+create function postroad.apply(text) returns bigint language plpgsql volatile as $$
+declare
+    v jsonb := $1;
+    v_seqs bigint[];
+    v_stored bigint := 0;
+    v_lane bigint;
+    v_key_lane bigint;
+    v_due timestamptz;
+    v_expires timestamptz;
+    l record;
+    v_to record;
+begin
+    if v -> 'removed' <> '[]' then
+        -- Whoever evicts the node then ends this transaction too, and so frees its locks.
+        perform set_config('application_name', concat('postroad:', v ->> 'node', ':statement'), true);
+        perform postroad.finish((v ->> 'node')::bigint, r.lanes, r.seqs, r.ids, h.slots, h.epochs) from (
+            select array_agg(lane) as lanes, array_agg(seq) as seqs, array_agg(id) as ids
+            from jsonb_to_recordset(v -> 'removed') as x (lane bigint, seq bigint, id uuid)
+        ) r, (
+            select array_agg(slot) as slots, array_agg(epoch) as epochs
+            from jsonb_to_recordset(v -> 'leases') as x (slot bigint, epoch bigint)
+        ) h;
+    end if;
+
+    if v -> 'cancels' <> '[]' then
+        v_seqs := array(
+            select seq from postroad.timers
+            where id = any (array(select jsonb_array_elements_text(v -> 'cancels')::uuid)) and not ran
+            order by seq for update);
+        if exists (
+            select from postroad.timers where seq = any (v_seqs) and meta ~ '"(call|wants_reply|group)":'
+        ) then
+            raise exception 'a statement cannot cancel a call, a request or a member of a group [10002 invalid-message]'
+                using errcode = 'invalid_parameter_value';
+        end if;
+        delete from postroad.seen where id in (select id from postroad.timers where seq = any (v_seqs));
+        with gone as (delete from postroad.timers where seq = any (v_seqs) returning id, queue, type)
+        insert into postroad.removals (due, id, reason, queue, type)
+        select postroad.now(), id, 'cancelled', queue, type from gone;
+    end if;
+
+    for l in
+        select * from jsonb_to_recordset(v -> 'letters') as x (
+            id uuid, queue text, subscription text, type text, names text[], key text, tenant text, low_bits bigint,
+            meta text, body text, bytes text, due jsonb, expires jsonb, remember bigint)
+    loop
+        -- An id that reaches nobody is not remembered.
+        continue when l.queue is null
+            and not exists (select from postroad.subscriptions where type = any (l.names) and not retired);
+        if l.remember is not null then
+            insert into postroad.seen as s values (l.id, postroad.moment(jsonb_build_object('after', l.remember)))
+            on conflict (id) do update set until = excluded.until where s.until <= postroad.now();
+            continue when not found;
+        end if;
+        v_due := postroad.moment(l.due);
+        v_expires := postroad.moment(l.expires);
+        -- To expire as it is sent is the mark of one that was withdrawn.
+        if v_expires = postroad.now() then v_expires := 'epoch'; end if;
+
+        for v_to in
+            select l.queue as queue, l.subscription as name, l.type as type where l.queue is not null
+            union all (
+                select distinct on (s.name) s.queue, s.name, s.type from postroad.subscriptions s
+                where l.queue is null and s.type = any (l.names) and not s.retired order by s.name, s.rank desc
+            )
+        loop
+            if l.key is null then
+                v_key_lane := null;
+                v_lane := (postroad.hash(v_to.queue, v_to.name, v_to.type) & 9223372036853727232) | l.low_bits;
+            else
+                v_key_lane := postroad.hash(v_to.queue, l.tenant, l.key) | (1::bigint << 63);
+                v_lane := (postroad.hash(v_to.queue) & 9223372036853727232) | ((v_key_lane & 31) << 12)
+                    | (l.low_bits & 4095);
+            end if;
+            if v_due > postroad.now() then
+                insert into postroad.timers
+                    (lane, key_lane, due, expires, id, queue, subscription, type, key, tenant, meta, body, bytes)
+                values (v_lane, v_key_lane, v_due, v_expires, l.id, v_to.queue, v_to.name, v_to.type, l.key, l.tenant,
+                        l.meta, l.body, decode(l.bytes, 'hex'));
+            else
+                insert into postroad.messages
+                    (lane, key_lane, expires, id, queue, subscription, type, key, tenant, meta, body, bytes)
+                values (v_lane, v_key_lane, v_expires, l.id, v_to.queue, v_to.name, v_to.type, l.key, l.tenant,
+                        l.meta, l.body, decode(l.bytes, 'hex'));
+            end if;
+            v_stored := v_stored + 1;
+        end loop;
+    end loop;
+
+    if v -> 'replies' <> '[]' then
+        insert into postroad.replies (id, until, body, error)
+        select distinct on (id) id, postroad.moment(jsonb_build_object('after', keep)), decode(body, 'hex'), error
+        from jsonb_to_recordset(v -> 'replies') as x (id uuid, keep bigint, body text, error text)
+        on conflict (id) do update set until = excluded.until, body = excluded.body, error = excluded.error;
+    end if;
+    if v -> 'scores' <> '[]' then
+        insert into postroad.scores (name, store, members, done, dead, cancelled)
+        select name, store, 0, done, dead, 0
+        from jsonb_to_recordset(v -> 'scores') as x (name text, store text, done bigint, dead bigint);
+    end if;
+    if v -> 'history' <> '[]' then
+        insert into postroad.history (at, until, id, conversation, detail)
+        select postroad.now(), postroad.moment(jsonb_build_object('after', keep)), id, conversation, detail
+        from jsonb_to_recordset(v -> 'history') as x (id uuid, conversation uuid, keep bigint, detail text);
+    end if;
+    return v_stored;
+end $$;

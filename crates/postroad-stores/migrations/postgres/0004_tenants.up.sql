@@ -7,14 +7,15 @@ create table postroad.tenants (
 );
 
 -- One row. `name` is the one that this store goes by. Whoever nudges, or changes the register, takes the next
--- `number` under its lock; `edition` is that of the register's last change.
+-- `number` under its lock; `edition` is that of the register's last change. `mark` tells it from other stores.
 create table postroad.identity (
     id      integer primary key,
     number  bigint  not null,
     edition bigint  not null,
-    name    text
+    name    text,
+    mark    text    not null
 ) with (fillfactor = 10);
-insert into postroad.identity values (1, 0, 0, null);
+insert into postroad.identity values (1, 0, 0, null, left(gen_random_uuid()::text, 8));
 
 -- The latest word of each kind of work in another store.
 create table postroad.nudges (

@@ -9,9 +9,10 @@ create table postroad_identity (
     id      integer primary key,
     number  integer not null,
     edition integer not null,
-    name    text
+    name    text,
+    mark    text    not null
 ) strict;
-insert into postroad_identity values (1, 0, 0, null);
+insert into postroad_identity values (1, 0, 0, null, lower(hex(randomblob(4))));
 
 create table postroad_nudges (
     store  integer not null,

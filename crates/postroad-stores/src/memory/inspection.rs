@@ -181,6 +181,18 @@ impl Inspection for Memory {
         .await
     }
 
+    async fn pending(&self, queues: &[&str]) -> Result<Vec<Address>> {
+        self.call(|tables| {
+            let timers =
+                tables.timers.values().filter(|row| row.message.ran || row.message.due <= tables.now);
+            let addresses = tables.messages.values().chain(timers).map(|row| &row.message.address);
+            let addresses =
+                BTreeSet::from_iter(addresses.filter(|address| queues.contains(&&*address.queue)));
+            Ok(addresses.into_iter().cloned().collect())
+        })
+        .await
+    }
+
     async fn outlook(&self, lanes: &[Lane]) -> Result<Outlook> {
         self.call(|tables| {
             let now = tables.now;

@@ -80,6 +80,10 @@ impl Tenants for Memory {
         .await
     }
 
+    async fn hallmark(&self) -> Result<String> {
+        self.call(|_| Ok("memory".into())).await
+    }
+
     async fn rules(&self) -> Result<Rules> {
         self.call(|tables| {
             let live = tables.bindings.iter().filter(|(_, retired)| !retired);

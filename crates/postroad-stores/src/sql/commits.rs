@@ -46,6 +46,13 @@ impl Messages for SqlStore {
         commit(self.driver.session(access).await?, node, steps).await
     }
 
+    fn statement(&self, node: NodeId, step: &Effects) -> Result<(String, String)> {
+        if self.kind() != StoreKind::Postgres {
+            return Err(no_statements());
+        }
+        Ok((self.driver.translate("select postroad.apply($1)"), super::handover::written(node, step)?))
+    }
+
     async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()> {
         let mut groups = BTreeMap::<(Lane, bool), Vec<i64>>::new();
         for (receipt, ran) in held.iter().filter(|(receipt, ran)| *ran || receipt.keyed.is_none()) {

@@ -12,6 +12,18 @@ use super::{
     split_body, stored_columns,
 };
 
+const AWAITED: &str = "with recursive fronts (lane) as (
+        select min(lane) from postroad.messages where lane >= 0
+        union all
+        select (select min(lane) from postroad.messages m where m.lane > f.lane)
+        from fronts f where f.lane is not null
+    )
+    select distinct queue, subscription, type from (
+        select lane from fronts
+        union all select min(lane) from postroad.holds where needs is not null group by needs
+    ) l join postroad.messages m
+    on m.lane = l.lane and m.seq = (select min(seq) from postroad.messages f where f.lane = l.lane)";
+
 fn table(shelf: Shelf) -> &'static str {
     match shelf {
         Shelf::Queued => "messages",
@@ -122,18 +134,22 @@ impl Inspection for SqlStore {
     }
 
     async fn awaited(&self) -> Result<Vec<Address>> {
-        let sql = "with recursive fronts (lane) as (
-                       select min(lane) from postroad.messages where lane >= 0
-                       union all
-                       select (select min(lane) from postroad.messages m where m.lane > f.lane)
-                       from fronts f where f.lane is not null
-                   )
-                   select distinct queue, subscription, type from (
-                       select lane from fronts
-                       union all select min(lane) from postroad.holds where needs is not null group by needs
-                   ) l join postroad.messages m
-                   on m.lane = l.lane and m.seq = (select min(seq) from postroad.messages f where f.lane = l.lane)";
-        let mut addresses = self.query(Access::Read, sql, &[]).await?;
+        let mut addresses = self.query(Access::Read, AWAITED, &[]).await?;
+        addresses.sort();
+        Ok(addresses)
+    }
+
+    async fn pending(&self, queues: &[&str]) -> Result<Vec<Address>> {
+        let timers = |which| {
+            format!(
+                "select * from (
+                     select queue, subscription, type from postroad.timers where {which} and queue = any($1) limit 1000
+                 ) t"
+            )
+        };
+        let (due, retries) = (timers("due <= postroad.now()"), timers("ran"));
+        let sql = format!("{AWAITED} where queue = any($1) union {due} union {retries}");
+        let mut addresses = self.query(Access::Read, &sql, params![queues.to_vec()]).await?;
         addresses.sort();
         Ok(addresses)
     }

@@ -12,6 +12,7 @@ mod commits;
 mod events;
 mod examination;
 mod groups;
+mod handover;
 mod holds;
 mod inspection;
 mod instances;

@@ -91,6 +91,11 @@ impl Tenants for SqlStore {
         Ok(self.query(Access::Statement, sql, params![name]).await?.pop())
     }
 
+    async fn hallmark(&self) -> Result<String> {
+        let sql = "select mark from postroad.identity where id = 1";
+        Ok(self.query(Access::Read, sql, &[]).await?.pop().unwrap_or_default())
+    }
+
     async fn rules(&self) -> Result<Rules> {
         let mut subscriptions = self.subscriptions().await?;
         subscriptions.retain(|subscription| !subscription.retired);

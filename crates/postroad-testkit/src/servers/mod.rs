@@ -6,6 +6,7 @@
 //!
 //! Every call blocks, and none needs a runtime.
 
+mod brokers;
 mod chromium;
 mod elections;
 mod pgbouncer;
@@ -18,10 +19,12 @@ mod sandbox;
 mod tls;
 mod wraparound;
 
+pub use brokers::{Broker, BrokerKind, python};
 pub use chromium::Chromium;
 pub use elections::{ElectionKind, ElectionServer};
 pub use pgbouncer::PgBouncer;
+pub use ports::lasting_port;
 pub use postgres::Postgres;
-pub use programs::{faketime, promtool};
+pub use programs::{client, faketime, promtool};
 pub use proxy::Proxy;
 pub use s3::S3;

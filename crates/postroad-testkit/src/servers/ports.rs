@@ -30,3 +30,8 @@ pub(super) fn redirect(url: &str, port: u16) -> String {
     let host = url[..end].rfind('@').map_or(authority, |at| at + 1);
     format!("{}127.0.0.1:{port}{}", &url[..host], &url[end..])
 }
+
+/// A port that no other test takes for as long as this process lives.
+pub fn lasting_port() -> u16 {
+    Box::leak(Box::new(Port::reserve())).number
+}

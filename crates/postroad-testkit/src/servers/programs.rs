@@ -38,6 +38,11 @@ pub fn promtool() -> Option<PathBuf> {
     server("promtool", "POSTROAD_TEST_PROMTOOL")
 }
 
+/// A client program, such as `redis-cli`. `POSTROAD_TEST_REDIS_CLI` can name it.
+pub fn client(name: &str) -> Option<PathBuf> {
+    server(name, &format!("POSTROAD_TEST_{}", name.to_uppercase().replace('-', "_")))
+}
+
 pub(super) fn server(name: &str, variable: &str) -> Option<PathBuf> {
     let usual = path().into_iter().map(|folder| folder.join(name));
     candidates(variable, usual).find(|file| file.is_file()).or_else(|| skip(name, variable))

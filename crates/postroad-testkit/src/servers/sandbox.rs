@@ -81,12 +81,18 @@ impl Sandbox {
 
     /// A command that runs in the folder, as its owner, and ends with it.
     pub(super) fn command(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = programs::command(program.as_ref());
-        command.current_dir(&self.folder).env("HOME", &self.folder).stdin(Stdio::null());
-        command.process_group(self.watchdog.id().cast_signed());
+        let mut command = self.own_command(program);
         if let Some((user, group)) = *NOBODY {
             command.uid(user).gid(group);
         }
+        command
+    }
+
+    /// The same as this process's user, for a program that the folder's owner may be unable to reach.
+    pub(super) fn own_command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = programs::command(program.as_ref());
+        command.current_dir(&self.folder).env("HOME", &self.folder).stdin(Stdio::null());
+        command.process_group(self.watchdog.id().cast_signed());
         command
     }
 

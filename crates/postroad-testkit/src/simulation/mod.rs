@@ -2,13 +2,14 @@
 //!
 //! While a workload is sent, nodes crash, restart, pause and lose calls or their answers. Then the faults
 //! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3,
-//! as is how each saga and workflow ended, what a schedule sent, how a group ran under its limits, and
-//! what was made of events. Agents write
+//! as is how each saga and workflow ended, what a schedule sent, how a group ran under its limits, what
+//! crossed a broker, and what was made of events. Agents write
 //! all the while, and their commits are checked against G6. The doctor must then find nothing. With an odd seed, part of the work is in other
 //! stores, which also refuse and hang.
 
 mod agents;
 mod billing;
+mod brokers;
 mod events;
 mod guests;
 mod instances;
@@ -57,6 +58,7 @@ struct World {
     writes: Arc<agents::Writes>,
     provider: Arc<billing::Provider>,
     accounts: Arc<events::Accounts>,
+    exchange: Arc<brokers::Exchange>,
 }
 
 impl World {
@@ -92,6 +94,7 @@ impl World {
         let app = instances::define(workload::app(&self.ledger, &link, old_build), &self.ledger, &link);
         let app = agents::define(app, &self.writes, &link, old_build);
         let app = events::define(billing::define(app, &self.provider, &link), &self.accounts);
+        let app = brokers::define(app, &self.exchange, &link);
         let app = self.guests.with_ancillary(self.guests.connect(app, &link));
         let node = app.start_on(Arc::new(self.store.through(link.clone())), self.entropy.clone()).await;
         link.set_lossy(true);
@@ -122,6 +125,7 @@ async fn simulate(seed: u64) -> Report {
         writes,
         provider: Arc::default(),
         accounts: Arc::default(),
+        exchange: Arc::default(),
     });
     let mut nodes = Vec::new();
     for index in 0..NODES {
@@ -132,6 +136,7 @@ async fn simulate(seed: u64) -> Report {
     senders.push(tokio::spawn(instances::send(world.clone())));
     senders.push(tokio::spawn(billing::send(world.clone())));
     senders.push(tokio::spawn(events::send(world.clone())));
+    senders.push(tokio::spawn(brokers::send(world.clone())));
 
     let (mut crashes, mut pauses) = (0, 0);
     for _ in 0..DISTURBANCES {
@@ -178,7 +183,8 @@ async fn simulate(seed: u64) -> Report {
         let mut quiet_rounds = 0;
         while quiet_rounds < 2 {
             sleep(Duration::from_secs(if quiet_rounds == 0 { 5 } else { 0 })).await;
-            let mut left = u64::from(!events::is_settled(nodes[1].0.bus()).await);
+            let mut left =
+                u64::from(!events::is_settled(nodes[1].0.bus()).await || !world.exchange.is_empty());
             for store in world.stores() {
                 // A call that has failed is refused when it is replayed.
                 let calls = Filter { name: Some("do".into()), ..Filter::default() };
@@ -206,6 +212,7 @@ async fn simulate(seed: u64) -> Report {
     violations.extend(outcomes::check(&Vec::from_iter(world.stores()), &world.ledger.deeds()).await);
     violations.extend(billing::check(&world.provider));
     violations.extend(events::check(nodes[1].0.bus(), &world.accounts).await);
+    violations.extend(brokers::check(&world.exchange));
     violations.extend(agents::check(&world).await);
     violations.extend(outcomes::examine(nodes[1].0.bus()).await);
     Report { trace: [world.ledger.trace(), world.writes.trace()].concat(), crashes, pauses, violations }

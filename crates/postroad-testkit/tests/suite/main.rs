@@ -20,3 +20,4 @@ mod repairs;
 mod single;
 mod telemetry;
 mod tenants;
+mod transports;

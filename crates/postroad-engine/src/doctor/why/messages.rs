@@ -185,11 +185,15 @@ async fn queued(exam: &Exam, message: &Stored, now: Timestamp) -> Result<Reason>
         reason("no-node", format!("has been ready for {waited}, and no node is running"))
             .remedy("Start a node that handles it.")
             .fault(faults::NO_HANDLER)
-    } else if members.iter().all(|(_, node)| !node.handles.contains(address)) {
+    } else if members.iter().all(|(_, node)| !node.takes(address)) {
         let purge = exam.command(format!("queues purge {queue} --type {name}"));
         reason("no-handler", format!("has been ready for {waited}, and no node handles {address}"))
             .remedy(format!("Start a node that handles it, or remove all such with {purge}."))
             .fault(faults::NO_HANDLER)
+    } else if let Some(setback) = super::super::links::of_relay(exam, queue).await? {
+        reason("transport-down", format!("has been ready for {waited}, and {setback}"))
+            .remedy(faults::TRANSPORT_UNAVAILABLE.action())
+            .fault(faults::TRANSPORT_UNAVAILABLE)
     } else if let (Some(node), 0) = (spot.node, spot.ahead) {
         let running = reason(
             "running",

@@ -96,6 +96,7 @@ impl Inventory {
 
     /// Reads the open lanes from their starts, where the claims of nodes that are gone lie.
     pub fn rewind_open_lanes(&mut self) {
+        self.learn_anew();
         self.rescan(&self.queues.iter().flat_map(|queue| queue.open.concat()).collect());
     }
 

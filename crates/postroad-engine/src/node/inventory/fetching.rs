@@ -59,6 +59,7 @@ impl Inventory {
             self.rescan(&self.slots.keys().copied().collect());
         }
         for news in &page.news {
+            self.hear_of(news.lane);
             if let Some(queue) = self.lower(news.lane, news.from) {
                 self.warm_up(queue, news.lane.bucket(), now);
                 progress = true;
@@ -91,12 +92,14 @@ impl Inventory {
                 self.hand_back_waiting(index, |_| true);
             }
         }
+        self.learn_more_if_idle();
         progress
     }
 
     /// Hears of a message, and returns whether this node reads its lane. If so, the next read brings it.
     pub fn expect(&mut self, lane: Lane, now: Instant) -> bool {
         self.reader_of(lane).map(|(queue, _)| self.warm_up(queue, lane.bucket(), now)).is_some()
+            || self.is_stranger(lane)
     }
 
     fn warm_up(&mut self, queue: usize, tenant: Bucket, now: Instant) {
@@ -110,9 +113,9 @@ impl Inventory {
 
     fn take_keyed(&mut self, queue: usize, lease: Lease, message: Stored, too_hot: usize, now: Instant) {
         let (key, home) = (message.key_lane.unwrap_or(Lane(message.lane.0 | i64::MIN)), message.lane);
+        let handled = self.route(queue, &message.address).is_some();
         let in_memory = self.queues[queue].keys.get_mut(&key);
         let blocked = message.held || self.diverted.contains(&key);
-        let handled = self.routes.contains_key(&message.address);
         if handled
             && !blocked
             && in_memory.as_ref().is_none_or(|key| !key.has_hold && key.followers.len() < too_hot)
@@ -126,7 +129,7 @@ impl Inventory {
     }
 
     fn admit(&mut self, queue: usize, mut message: Stored, keyed: Option<Keyed>, now: Instant) {
-        let Some(route) = self.routes.get(&message.address).cloned() else { return };
+        let Some(route) = self.route(queue, &message.address).cloned() else { return };
         let mut suspicion = message.crashes;
         if let Some(Keyed { home, lease, .. }) = keyed
             && let Some(slot) = self.slots.get_mut(&lease.slot)
@@ -143,7 +146,10 @@ impl Inventory {
                 self.inherited_until.get_or_insert(now + INHERITED);
             }
         }
-        if message.alone > 0 {
+        // A relay runs none of the user's code, and one that was delivered must not become a dead letter.
+        if route.relays {
+            suspicion = 0;
+        } else if message.alone > 0 {
             self.acquit_others(now);
             suspicion = u32::MAX;
         } else if self.acquitted_until.is_some_and(|until| now < until) {
@@ -164,6 +170,7 @@ impl Inventory {
             suit: None,
             pass: None,
             granted: None,
+            fate: None,
         };
         let delivery =
             Delivery { history_kept: self.queues[queue].controls.history(), ..Delivery::new(message) };
@@ -189,7 +196,7 @@ impl Inventory {
             {
                 continue;
             }
-            if first.seq < read_to && !self.routes.contains_key(&first.address) {
+            if first.seq < read_to && self.route(queue, &first.address).is_none() {
                 let needs = Some(handler_lane(&first.address));
                 self.divert(
                     Aside { key: keyed.key, home, lease: keyed.lease, seq: first.seq, needs },
@@ -197,7 +204,7 @@ impl Inventory {
                 );
             }
             for message in messages {
-                if message.seq >= read_to || !self.routes.contains_key(&message.address) {
+                if message.seq >= read_to || self.route(queue, &message.address).is_none() {
                     break;
                 }
                 self.admit(queue, message, Some(keyed), now);

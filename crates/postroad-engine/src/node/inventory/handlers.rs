@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use postroad_core::store::Controls;
-use postroad_core::{Lane, Priority};
+use postroad_core::{Address, Lane, Priority};
 
 use super::Inventory;
 
@@ -15,16 +15,17 @@ impl Inventory {
         let before = BTreeSet::from_iter(std::mem::take(&mut queue.open).into_iter().flatten());
         self.homes.retain(|lane, _| !before.contains(lane));
         self.unscanned.retain(|lane, _| !before.contains(lane));
-        for route in &queue.routes {
-            if queue.controls.paused_types.contains(&route.address.name) {
-                self.routes.remove(&route.address);
-                continue;
+        let named = queue.routes.iter().filter(|route| route.address.name != Address::ANY);
+        let learnt =
+            queue.any.iter().flat_map(|route| queue.learnt.iter().map(move |address| (address, route)));
+        self.routes.retain(|address, _| address.queue != queue.name);
+        for (address, route) in named.map(|route| (&route.address, route)).chain(learnt) {
+            if !queue.controls.paused_types.contains(&address.name) {
+                let (way, lanes) = (usize::from(route.batch), Priority::ALL.map(|p| Lane::open(address, p)));
+                queue.open[way].extend(lanes);
+                self.homes.extend(lanes.map(|lane| (lane, (index, way))));
+                self.routes.insert(address.clone(), route.clone());
             }
-            let (way, lanes) =
-                (usize::from(route.batch), Priority::ALL.map(|p| Lane::open(&route.address, p)));
-            queue.open[way].extend(lanes);
-            self.homes.extend(lanes.map(|lane| (lane, (index, way))));
-            self.routes.insert(route.address.clone(), route.clone());
         }
         self.drop_cursors(&before);
     }
@@ -43,6 +44,7 @@ impl Inventory {
                 self.hand_back_waiting(index, |_| true);
                 self.set_handlers(index);
                 self.rescan(&self.queues[index].open.concat().into_iter().collect());
+                self.learn_anew();
                 changed = true;
             }
         }

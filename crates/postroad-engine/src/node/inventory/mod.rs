@@ -14,6 +14,7 @@ mod cursors;
 mod fetching;
 mod gated;
 mod handlers;
+mod learning;
 mod planning;
 mod queue;
 mod slots;
@@ -26,6 +27,7 @@ use postroad_core::store::{Aside, Receipt};
 use postroad_core::{Address, Lane, MessageId, Timestamp};
 use tokio::time::Instant;
 
+use self::learning::Learning;
 use self::queue::{KEYED, Queue};
 use self::slots::HeldSlot;
 use crate::Delivery;
@@ -59,6 +61,8 @@ pub(super) struct Ticket {
     pub suit: Option<Box<Suit>>,
     pub pass: Option<Pass>,
     granted: Option<Instant>,
+    /// In a relay's step that commits: how it has ended, if not as handled.
+    pub fate: Option<Fate>,
 }
 
 impl Ticket {
@@ -97,6 +101,7 @@ pub(super) struct Inventory {
     homes: HashMap<Lane, (usize, usize)>,
     /// Those whose types are not paused.
     routes: HashMap<Address, Arc<Route>>,
+    learning: Learning,
     /// Base lanes whose tenants are not all known, each with whether it was so when the present call began.
     unscanned: BTreeMap<Lane, bool>,
     slots: BTreeMap<Lane, HeldSlot>,
@@ -181,12 +186,10 @@ impl Inventory {
     /// Takes in the end of one step.
     pub fn finish(&mut self, jobs: Vec<Job>, fate: Fate) {
         let Some(index) = jobs.first().map(|job| job.ticket.queue) else { return };
-        let mut keys: Vec<_> =
-            jobs.iter().filter_map(|job| job.ticket.receipt.keyed).map(|keyed| keyed.key).collect();
-        keys.sort_unstable();
-        keys.dedup();
-        let (half, stopped) = (jobs.len().div_ceil(2), self.is_stopped(&jobs));
+        let (half, stopped, mut keys) = (jobs.len().div_ceil(2), self.is_stopped(&jobs), Vec::new());
         for mut job in jobs.into_iter().rev() {
+            let fate = job.ticket.fate.take().filter(|_| fate == Fate::Handled).unwrap_or(fate);
+            keys.extend(job.ticket.receipt.keyed.map(|keyed| (keyed.key, fate)));
             match fate {
                 Fate::Again | Fate::Split if stopped => self.hand_back(job),
                 Fate::Again => self.queues[index].put_back(job),
@@ -198,7 +201,10 @@ impl Inventory {
                 Fate::Handled | Fate::Removed | Fate::KeyHeld => self.forget(&job),
             }
         }
-        for key in keys {
+        // A key shares the fate of the message that holds it, and otherwise that of its last.
+        keys.sort_by_key(|(key, fate)| (*key, *fate != Fate::KeyHeld));
+        keys.dedup_by_key(|(key, _)| *key);
+        for (key, fate) in keys {
             // A key whose first message is handed back must not go on with the next.
             if matches!((fate, stopped), (Fate::KeyHeld | Fate::Lost, _) | (Fate::Again | Fate::Split, true))
             {

@@ -3,13 +3,13 @@
 //! Tenants take turns, a step each. Priority and age decide among the messages of one tenant.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use postroad_core::store::Controls;
-use postroad_core::{Bucket, Lane, Priority, Timestamp, limits};
+use postroad_core::{Address, Bucket, Lane, Priority, Timestamp, limits};
 use tokio::time::Instant;
 
 use super::cursors::Unread;
@@ -41,6 +41,9 @@ pub(super) struct Queue {
     pub controls: Controls,
     /// Those of paused types too.
     pub routes: Vec<Arc<Route>>,
+    /// The one that takes every type, and the addresses that it has been found to have.
+    pub any: Option<Arc<Route>>,
+    pub learnt: BTreeSet<Address>,
     /// The tenants whose lanes are all read along with the news, since more is likely to come, and until when.
     pub warm: VecDeque<(Bucket, Instant)>,
     pub unread: [Unread; 3],
@@ -100,6 +103,8 @@ impl Queue {
             open: Default::default(),
             controls: Controls::default(),
             routes: routes.iter().copied().cloned().collect(),
+            any: routes.iter().copied().find(|route| route.address.name == Address::ANY).cloned(),
+            learnt: BTreeSet::new(),
             slots: Lane::slot(name, Lane(0))..=Lane::slot(name, Lane(i64::MAX)),
             paused: false,
             warm: VecDeque::new(),

@@ -12,6 +12,7 @@ mod instances;
 mod plot;
 #[cfg(feature = "postgres")]
 mod proxy;
+mod relay;
 mod scenarios;
 #[cfg(feature = "postgres")]
 mod stampede;
@@ -60,6 +61,8 @@ enum Scenario {
     Append,
     /// The rebuild of a projection that keeps a total for each of 10,000 streams
     Project,
+    /// A backlog, through a relay to a broker, beside the store's drain and the broker's bare client
+    Relay,
     /// Agents: planned for 50 nodes, then started on 3, and what the steady cluster writes
     Agents,
     /// A database for each tenant, on 1 node and on 3: idle, under load, and with one database refusing
@@ -93,6 +96,9 @@ pub(super) struct Bench {
     /// On PostgreSQL, also measure bare SQL doing the same job
     #[arg(long)]
     floor: bool,
+    /// For relay: the URL to publish to, where the messages are then left [default: a broker in memory]
+    #[arg(long, value_name = "URL")]
+    to: Option<postroad_engine::Endpoint>,
     /// For tenants: how many databases to create [default: 300]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(3..=10_000))]
     databases: Option<u32>,
@@ -121,6 +127,11 @@ struct Figures {
     per_second: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     floor_per_second: Option<u64>,
+    /// For a relay: the store's drain, and the bare client's confirmed publishing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    drain_per_second: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client_per_second: Option<u64>,
     /// How fast the appended events were then given their positions.
     #[serde(skip_serializing_if = "Option::is_none")]
     placed_per_second: Option<u64>,
@@ -163,6 +174,15 @@ impl std::fmt::Display for Figures {
         }
         if let Some((rate, floor)) = self.per_second.zip(self.floor_per_second) {
             write!(f, ", {}% of bare SQL's {floor}", rate * 100 / floor.max(1))?;
+        }
+        if let (Some(rate), Some(drain), Some(client)) =
+            (self.per_second, self.drain_per_second, self.client_per_second)
+        {
+            let percent = rate * 100 / drain.min(client).max(1);
+            write!(
+                f,
+                ", {percent}% of the slower of the store's drain ({drain}) and the bare client ({client})"
+            )?;
         }
         if let Some(rate) = self.placed_per_second {
             write!(f, ", then put in order at {rate} a second")?;
@@ -217,7 +237,8 @@ impl Bench {
             ("--messages", self.messages.is_some() && is(Scenario::Tenants)),
             ("--plot", self.plot.is_some() && !is(Scenario::Stampede)),
             ("--seconds", self.seconds.is_some() && !self.scenario.is_trial()),
-            ("--floor", self.floor && self.scenario.is_trial()),
+            ("--floor", self.floor && (self.scenario.is_trial() || is(Scenario::Relay))),
+            ("--to", self.to.is_some() && !is(Scenario::Relay)),
             ("--metrics or --history", self.watching.is_given() && !self.scenario.has_one_queue()),
             ("--limited or --grouped", self.features.is_given() && !self.scenario.has_one_queue()),
             ("--finished, --expired or --timers", !self.ballast.is_empty() && self.scenario.is_trial()),
@@ -232,12 +253,27 @@ impl Bench {
             }
             return Err(Stop::Failed("this scenario needs a PostgreSQL store".into()));
         }
-        let measured = self.measure(&console.store, &console::progress(Some(0))).await;
+        let progress = console::progress(Some(0));
+        let measured = async {
+            let mut figures = self.measure(self.scenario, &console.store, &progress).await?;
+            if is(Scenario::Relay) {
+                figures.drain_per_second =
+                    self.measure(Scenario::Drain, &console.store, &progress).await?.per_second;
+            }
+            Result::Ok(figures)
+        };
+        let measured = measured.await;
+        drop(progress);
         let figures = measured.map_err(|error| Stop::Failed(error.to_string()))?;
         if console.json { console::print_json(&figures) } else { console::print(figures) }
     }
 
-    async fn measure(&self, store: &StoreOptions, progress: &indicatif::ProgressBar) -> Result<Figures> {
+    async fn measure(
+        &self,
+        scenario: Scenario,
+        store: &StoreOptions,
+        progress: &indicatif::ProgressBar,
+    ) -> Result<Figures> {
         let kind = store.kind()?;
         if self.floor
             && (kind != StoreKind::Postgres
@@ -257,7 +293,7 @@ impl Bench {
             (Scenario::Agents, _) => 10_000,
             (Scenario::Append, StoreKind::Postgres) => 100_000,
             (Scenario::Project, StoreKind::Postgres) => 1_000_000,
-            (Scenario::Project, _) => 200_000,
+            (Scenario::Project | Scenario::Relay, _) => 200_000,
             (Scenario::Latency, _) => 500,
             (Scenario::Fairness, StoreKind::Memory) => 200_000,
             (Scenario::Fairness, _) => 1_000_000,
@@ -270,14 +306,9 @@ impl Bench {
         let scratch = Scratch::beside(store)?;
         console::say(format!("measuring in {}, which is removed afterwards", scratch.options()));
         let measured = async {
-            let mut figures = scenarios::run(
-                self.scenario,
-                &scratch,
-                messages,
-                (&self.ballast, &self.watching, &self.features),
-                progress,
-            )
-            .await?;
+            let extras = (&self.ballast, &self.watching, &self.features);
+            let mut figures =
+                scenarios::run(scenario, &scratch, (messages, &self.to), extras, progress).await?;
             (figures.scenario, figures.messages, figures.peak_memory_mib) =
                 (Some(self.scenario), messages, peak_memory_mib());
             #[cfg(feature = "postgres")]

@@ -115,7 +115,7 @@ pub(super) async fn stored(bus: &Bus) -> Result<u64> {
 pub(super) async fn run(
     scenario: Scenario,
     scratch: &Scratch,
-    messages: usize,
+    (messages, to): (usize, &Option<postroad_engine::Endpoint>),
     (ballast, watching, features): (&Ballast, &Watching, &Features),
     progress: &ProgressBar,
 ) -> Result<Figures> {
@@ -125,6 +125,7 @@ pub(super) async fn run(
         Scenario::Send => send(&bus, messages, progress).await,
         Scenario::Append => events::append(&bus, messages, progress).await,
         Scenario::Project => events::project(scratch, &bus, messages, progress).await,
+        Scenario::Relay => super::relay::run(scratch, &bus, (messages, to), progress).await,
         Scenario::Fairness => fairness::run(scratch, &bus, messages, progress).await,
         Scenario::Agents => agents::run(scratch, &bus, messages, progress).await,
         Scenario::Saga | Scenario::Workflow => {

@@ -15,6 +15,7 @@ mod repairs;
 mod schedules;
 mod tenants;
 mod tracking;
+mod transports;
 mod why;
 
 use super::routes::Routes;
@@ -33,6 +34,7 @@ const SECTIONS: &[fn(Routes) -> Routes] = &[
     repairs::add,
     flow::add,
     projections::add,
+    transports::add,
     cluster::add,
     tenants::add,
     audit::add,

@@ -31,15 +31,15 @@ on_stores!([Sqlite]: a_second_process_on_sqlite_is_refused_by_name);
 const SEED: u64 = 0x5eed;
 
 /// An event log, and the tables that `cases` makes of it.
-struct Log {
+pub struct Log {
     /// Case, id and activity, in file order.
-    events: Vec<(String, String, String)>,
+    pub events: Vec<(String, String, String)>,
     url: String,
     pool: Option<PgPool>,
 }
 
 impl Log {
-    fn new(store: &TestStore, events: usize) -> Self {
+    pub fn new(store: &TestStore, events: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(SEED);
         let event = |id| {
             // A few cases are far busier than the rest, as in real logs.
@@ -55,7 +55,7 @@ impl Log {
     }
 
     /// Returns how many were stored.
-    async fn send(&self, store: &TestStore) -> usize {
+    pub async fn send(&self, store: &TestStore) -> usize {
         let rows = self.events.iter().map(|(case, id, activity)| format!("{id},{case},{activity},noon\n"));
         let file = format!("id,case,activity,at\n{}", String::from_iter(rows));
         let sent = send(store, "activity-recorded --queue cases --key-field case --id-field id", file).await;
@@ -76,7 +76,7 @@ impl Log {
     }
 
     /// 0 until the table exists.
-    async fn done(&self) -> usize {
+    pub async fn done(&self) -> usize {
         self.query::<(i64,)>("select count(*) from case_activity").await.map_or(0, |rows| rows[0].0 as usize)
     }
 
@@ -111,7 +111,7 @@ impl Log {
         assert_eq!(summary, Vec::from_iter(expected.into_values()));
     }
 
-    async fn assert_exact(&self, store: &TestStore) {
+    pub async fn assert_exact(&self, store: &TestStore) {
         let (mut lengths, mut totals) = (BTreeMap::<&str, i64>::new(), BTreeMap::<String, i64>::new());
         let mut expected = Vec::new();
         for (case, id, activity) in &self.events {
@@ -143,14 +143,14 @@ impl Log {
     }
 }
 
-fn cases(store: &TestStore) -> Command {
+pub fn cases(store: &TestStore) -> Command {
     let mut command = program("cases");
     let log = std::fs::File::options().create(true).append(true).open(store.folder.path().join("cases.log"));
     command.args(["--store", &store.url, "--heartbeat-ms", "300"]).stderr(log.unwrap());
     command
 }
 
-async fn finish(store: &TestStore) {
+pub async fn finish(store: &TestStore) {
     run(cases(store).arg("--until-idle"), b"").await.ended(0, "");
 }
 

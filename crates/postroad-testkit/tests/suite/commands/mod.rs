@@ -6,7 +6,7 @@ mod cluster;
 mod conventions;
 mod dead_letters;
 #[cfg(unix)]
-mod examples;
+pub mod examples;
 mod instances;
 mod migrating;
 pub mod programs;
