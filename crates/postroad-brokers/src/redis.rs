@@ -261,9 +261,8 @@ impl Reader {
         self.line.ask(self.command("XCLAIM").arg(to).arg(0).arg(ids).arg("JUSTID")).await
     }
 
-    fn frame(&self, id: &str, fields: Vec<Vec<u8>>) -> Frame {
-        let mut frame =
-            Frame { position: Some(format!("{}/{id}", self.from.describe())), ..Frame::default() };
+    fn frame(position: String, fields: Vec<Vec<u8>>) -> Frame {
+        let mut frame = Frame { position: Some(position), ..Frame::default() };
         let fields = || fields.chunks_exact(2).map(|field| (&field[0][..], &field[1][..]));
         match fields().find(|(name, _)| *name == BODY.as_bytes()) {
             Some((_, body)) => {
@@ -308,8 +307,10 @@ impl Receiver for Reader {
                 );
             }
         }
-        let frames =
-            entries.into_iter().map(|(id, fields)| (self.frame(&id, fields.unwrap_or_default()), id));
+        let stream = self.from.describe();
+        let frames = entries
+            .into_iter()
+            .map(|(id, fields)| (Self::frame(format!("{stream}/{id}"), fields.unwrap_or_default()), id));
         let (frames, ids): (Vec<_>, _) = frames.unzip();
         if let Some(largest) = frames.iter().map(Frame::size).max() {
             self.count = (limits::BATCH_BYTES / largest.max(1)).clamp(1, most * 8);

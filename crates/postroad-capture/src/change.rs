@@ -46,7 +46,7 @@ pub enum Operation {
 }
 
 impl Message for Change {
-    const NAME: &'static str = "postroad.change";
+    const NAME: &'static str = postroad_core::CHANGE;
     type Codec = Json;
 }
 

@@ -67,6 +67,8 @@ impl Notice {
 
 /// The type that is published for each dead letter.
 pub const DEAD_LETTERED: &str = "postroad.dead-lettered";
+/// The type of a captured change.
+pub const CHANGE: &str = "postroad.change";
 
 /// Why a message has no reply.
 #[derive(Clone, Debug)]

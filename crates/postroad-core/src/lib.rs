@@ -24,7 +24,7 @@ pub mod store;
 mod time;
 mod trace;
 
-pub use answers::{Answer, Asker, DEAD_LETTERED, Notice, Unanswered};
+pub use answers::{Answer, Asker, CHANGE, DEAD_LETTERED, Notice, Unanswered};
 pub use brake::{Brake, Crowded};
 pub use entropy::Entropy;
 pub use envelope::{
@@ -44,4 +44,13 @@ pub use trace::Trace;
 /// Locks a mutex whose data stays valid even if a holder panicked.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// The bytes in lower-case hexadecimal.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|it| char::from_digit(it.into(), 16))
+        .collect()
 }

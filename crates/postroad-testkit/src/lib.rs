@@ -9,7 +9,7 @@ mod waiting;
 
 pub use sightings::{sighted, sighted_in, unsighted};
 pub use stores::{Kind, SCHEMA_VERSION, TestStore};
-pub use waiting::{eventually, patiently};
+pub use waiting::{eventually, holds_in_time, patiently};
 
 /// Compiles and runs the code in the README and the manual.
 #[cfg(doctest)]

@@ -10,10 +10,18 @@ pub async fn patiently<T>(future: impl Future<Output = T>) -> T {
 }
 
 /// Waits until `holds` is true, and fails the test with `what` if it never is.
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+pub async fn eventually(what: &str, holds: impl AsyncFnMut() -> bool) {
+    assert!(holds_in_time(holds).await, "it never came true that {what}");
+}
+
+/// The same, for a test that has more to say when it fails.
+pub async fn holds_in_time(mut holds: impl AsyncFnMut() -> bool) -> bool {
     let deadline = tokio::time::Instant::now() + PATIENCE;
     while !holds().await {
-        assert!(tokio::time::Instant::now() < deadline, "it never came true that {what}");
+        if tokio::time::Instant::now() >= deadline {
+            return false;
+        }
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+    true
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::{HeaderMap, HeaderName, HeaderValue, Message, StatusCode};
+use async_nats::{HeaderMap, HeaderName, HeaderValue, Message};
 use async_trait::async_trait;
 use futures_util::StreamExt;
 use serde::Deserialize;
@@ -75,7 +75,7 @@ impl Publisher {
                 Err(Trouble::refused(description))
             }
             Answer { error: Some(refusal), .. } => Err(Trouble::away(refusal.description)),
-            Answer { seq: Some(1..), .. } if answer.status != Some(StatusCode::NO_RESPONDERS) => Ok(None),
+            Answer { seq: Some(1..), .. } => Ok(None),
             _ => Err(self.unheard(frame)),
         }
     }

@@ -93,7 +93,9 @@ pub(super) async fn record(
             }
         }
     }
-    main.guard(true, main.store.commit(NodeId(0), &[effects])).await.map_err(outage)?;
+    if !effects.replies.is_empty() {
+        main.guard(true, main.store.commit(NodeId(0), &[effects])).await.map_err(outage)?;
+    }
     Ok(answered)
 }
 

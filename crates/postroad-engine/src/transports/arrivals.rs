@@ -9,7 +9,8 @@ use futures_util::future::BoxFuture;
 use postroad_brokers::formats::{Post, Role};
 use postroad_brokers::{Binding, Format, Frame, Trouble, TroubleKind};
 use postroad_core::{
-    DEAD_LETTERED, Destination, Envelope, Letter, MessageId, Meta, Priority, ReturnAddress, faults, limits,
+    CHANGE, DEAD_LETTERED, Destination, Envelope, Letter, MessageId, Meta, Priority, ReturnAddress, faults,
+    limits,
 };
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -98,9 +99,7 @@ impl Inlet {
                 .or_else(|| catch_unwind(AssertUnwindSafe(of_type)).ok().flatten())
                 .or_else(|| Format::brokers_key(&post, frame));
         }
-        if let Some(subject) =
-            frame.address.as_ref().filter(|_| frame.address != self.endpoint.transport.address())
-        {
+        if let Some(subject) = frame.address.as_ref().filter(|_| frame.address != self.address) {
             post.meta.headers.insert(SUBJECT.into(), subject.clone());
         }
         post.tenant = listener.tenant.clone().or(post.tenant);
@@ -140,7 +139,7 @@ pub(super) fn unsealed(
     replies: Option<&str>,
 ) -> Result<Letter, String> {
     let Post { id, key, tenant, priority, mut meta, expires, role, body, .. } = post;
-    if name.starts_with("postroad.") && ![DEAD_LETTERED, "postroad.change"].contains(&&*name) {
+    if name.starts_with("postroad.") && ![DEAD_LETTERED, CHANGE].contains(&&*name) {
         return Err(format!("its type {name:?} is kept for Postroad's own use"));
     }
     if meta.content_type.is_none() {

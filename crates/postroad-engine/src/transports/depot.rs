@@ -78,6 +78,7 @@ impl<'a> Depot<'a> {
                 None => back.push((place, letter)),
             }
         }
+        self.expire();
         let parts = Vec::from_iter(parts.into_values().map(|(site, letters)| self.store_part(site, letters)));
         for unstored in stream::iter(parts).buffered(STORES_AT_ONCE).collect::<Vec<_>>().await {
             back.extend(unstored?);
@@ -109,15 +110,10 @@ impl<'a> Depot<'a> {
         };
         for line in lines {
             let Some(mut detained) = lock(&self.detained).remove(&line) else { continue };
-            // Another listener may have stored them so long ago that their ids are forgotten.
-            if detained.since.elapsed() < self.context.id_window / 2 {
-                self.drain(&site, &mut detained.letters).await?;
-                if !detained.letters.is_empty() {
-                    lock(&self.detained).insert(line, detained);
-                    return Some(part);
-                }
-            } else {
-                self.lose_order("has put back messages for longer than it can keep their order");
+            self.drain(&site, &mut detained.letters).await?;
+            if !detained.letters.is_empty() {
+                lock(&self.detained).insert(line, detained);
+                return Some(part);
             }
         }
         let (mut places, mut letters): (Vec<_>, VecDeque<_>) = part.into_iter().unzip();
@@ -185,13 +181,16 @@ impl<'a> Depot<'a> {
         self.context.monitor.report(&self.inlet.queue, &error);
     }
 
-    fn detain(&self, letters: Vec<Letter>) {
+    /// Drops those that another listener may have stored so long ago that their ids are forgotten.
+    fn expire(&self) {
         let all = &mut *lock(&self.detained);
-        if all.extract_if(.., |_, detained| detained.since.elapsed() >= self.context.id_window / 2).count()
-            > 0
-        {
+        if all.extract_if(.., |_, it| it.since.elapsed() >= self.context.id_window / 2).count() > 0 {
             self.lose_order("has put back messages for longer than it can keep their order");
         }
+    }
+
+    fn detain(&self, letters: Vec<Letter>) {
+        let all = &mut *lock(&self.detained);
         let mut bytes: usize = all.values().map(|detained| detained.bytes).sum();
         for letter in letters.into_iter().filter(|it| it.envelope.key.is_some()) {
             // Its copy would be stored too.

@@ -32,6 +32,8 @@ pub(crate) struct Inlet {
     /// Its own queue, `app/name`, and whether that takes replies back to the broker.
     pub(super) queue: String,
     pub(super) answers: bool,
+    /// The transport's own.
+    pub(super) address: Option<String>,
     /// How often it has been asked whether its broker is drained, and the last of those for which that was so.
     wishes: AtomicU64,
     pub(super) drained: Latest<u64>,
@@ -50,6 +52,7 @@ impl Inlet {
             state,
             is_exclusive,
             listener,
+            address: endpoint.transport.address(),
             endpoint,
             queue: queue.into(),
             answers,

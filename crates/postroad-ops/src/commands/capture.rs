@@ -51,8 +51,7 @@ pub(super) struct Run {
 
 impl Run {
     pub(super) async fn run(self, console: &Console) -> Result {
-        let stop =
-            stop_signal().map_err(|error| Stop::Failed(format!("cannot listen for signals: {error}")))?;
+        let stop = stop_signal()?;
         let bus = Bus::connect(console.lasting_store()?.migrate(!self.remove)).await?;
         let result = tokio::select! {
             result = self.on(console, &bus) => result,

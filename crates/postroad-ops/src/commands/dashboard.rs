@@ -60,8 +60,7 @@ impl Serve {
         let router =
             self.allow_host.into_iter().fold(dashboard, Dashboard::allow_host).router_on(self.listen)?;
         let failed = |error| Stop::Failed(format!("cannot serve on {}: {error}; see --listen", self.listen));
-        let (listener, stop) =
-            (TcpListener::bind(self.listen).await.map_err(failed)?, stop_signal().map_err(failed)?);
+        let (listener, stop) = (TcpListener::bind(self.listen).await.map_err(failed)?, stop_signal()?);
         let url = format!("http://{}/", listener.local_addr().map_err(failed)?);
         say(format!("serving the dashboard of {} until Ctrl-C", console.place()));
         if console.json { print_json(&serde_json::json!({ "url": url })) } else { print(url) }?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use postroad_core::store::{Entry, Filter, Payload, Shelf, Store};
-use postroad_core::{Fault, MessageId, Meta, Result, Timestamp};
+use postroad_core::{Fault, MessageId, Meta, Result, Timestamp, hex};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
@@ -86,9 +86,7 @@ impl Body {
     pub(crate) fn new(bytes: Vec<u8>, content_type: &str) -> Self {
         let text = match String::from_utf8(bytes) {
             Ok(text) => text,
-            Err(binary) => {
-                return Self::Hex(binary.as_bytes().iter().map(|byte| format!("{byte:02x}")).collect());
-            }
+            Err(binary) => return Self::Hex(hex(binary.as_bytes())),
         };
         (content_type == Meta::JSON).then(|| json_line(&text)).flatten().map_or(Self::Text(text), Self::Json)
     }

@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime};
 
 use hmac::{Hmac, KeyInit, Mac};
-use postroad_core::{Result, Timestamp, faults};
+use postroad_core::{Result, Timestamp, faults, hex};
 use sha2::Sha256;
 use subtle::ConstantTimeEq;
 
@@ -55,7 +55,7 @@ impl Token {
 
 fn sign(key: &Hmac<Sha256>, purpose: &str, text: &str) -> String {
     let signature = key.clone().chain_update(purpose).chain_update([0]).chain_update(text).finalize();
-    signature.into_bytes().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&signature.into_bytes())
 }
 
 #[cfg(test)]

@@ -1,11 +1,10 @@
 //! A commit as the JSON that the function `postroad.apply` takes. Durations are in microseconds.
 
-use std::fmt::Write;
 use std::time::Duration;
 
 use postroad_core::groups::Score;
 use postroad_core::store::{Effects, Reply};
-use postroad_core::{Destination, Due, Lane, Letter, NodeId, Result, Timestamp, faults};
+use postroad_core::{Destination, Due, Lane, Letter, NodeId, Result, Timestamp, faults, hex};
 use serde_json::{Value, json};
 
 use super::{Fence, split_body};
@@ -75,11 +74,4 @@ fn letter(letter @ Letter { envelope, to, due, expires, remember }: &Letter) -> 
 
 fn micros(duration: Duration) -> i64 {
     Timestamp::default().plus(duration).micros()
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use postroad_core::{Error, Result, after, faults};
+use postroad_core::{Error, Result, after, faults, hex};
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep};
 
@@ -26,7 +26,7 @@ pub struct Migration {
 impl Migration {
     /// Of the text without carriage returns, which a checkout on Windows may add.
     fn checksum(&self) -> String {
-        Sha256::digest(self.up.replace('\r', "")).iter().map(|byte| format!("{byte:02x}")).collect()
+        hex(&Sha256::digest(self.up.replace('\r', "")))
     }
 
     fn script(&self) -> String {

@@ -10,7 +10,7 @@ use postroad_engine::{App, Bus, Node, Outgoing, Step};
 use postroad_stores::Scratch;
 use tokio::time::MissedTickBehavior;
 
-use super::scenarios::{KEYS, STUCK, Work, all_committed, check, start, stored, work};
+use super::scenarios::{KEYS, STUCK, Work, all_committed, check, fill, start, stored, work};
 use super::{Figures, Result, per_second, percentiles};
 
 const BUSY: &str = "busy";
@@ -79,11 +79,7 @@ pub(super) async fn run(
     node.shutdown().await?;
 
     // With no node running, so that the whole flood lies ahead.
-    progress.set_message("filling");
-    for first in (0..messages).step_by(5_000) {
-        let page = (first..messages.min(first + 5_000)).map(|n| message(BUSY, n));
-        progress.inc(bus.send_all(page).await?.len() as u64);
-    }
+    fill(bus, messages, |n| message(BUSY, n), progress).await?;
 
     progress.set_message("handling");
     let started = Instant::now();

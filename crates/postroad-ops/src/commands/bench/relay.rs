@@ -10,7 +10,7 @@ use postroad_engine::{App, Bus, Endpoint, Relay};
 use postroad_stores::Scratch;
 use tokio::task::JoinSet;
 
-use super::scenarios::{all_committed, check, start, stored, work};
+use super::scenarios::{all_committed, check, fill, start, stored, work};
 use super::{Figures, Result, per_second};
 
 /// As many as a relay has.
@@ -25,10 +25,7 @@ pub(super) async fn run(
     let to = || to.clone().unwrap_or_else(|| MemoryQueue::new("bench").into());
     let line =
         to().transport(false)?.sender(&Terms::new("postroad-bench")).await.map_err(|it| it.to_string())?;
-    progress.set_message("filling");
-    for first in (0..messages).step_by(5_000) {
-        progress.inc(bus.send_all((first..messages.min(first + 5_000)).map(work)).await?.len() as u64);
-    }
+    fill(bus, messages, work, progress).await?;
 
     progress.set_message("relaying");
     let started = Instant::now();

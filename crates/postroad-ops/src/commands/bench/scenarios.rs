@@ -175,16 +175,14 @@ async fn handle(
         }
         sql(store, &format!("create table {effects} (n bigint)")).await?;
     }
-    progress.set_message("filling");
     let due = store.now().await?.plus(DAY).into();
-    for first in (0..messages).step_by(5_000).filter(|_| scenario != Scenario::Latency) {
-        let message = |n: usize| match scenario {
-            Scenario::Keyed => work(n).key((n % KEYS).to_string()),
-            Scenario::Timers => work(n).at(due),
-            _ => work(n),
-        };
-        let some = (first..messages.min(first + 5_000)).map(|n| features.message(message(n)));
-        progress.inc(bus.send_all(some).await?.len() as u64);
+    let message = |n: usize| match scenario {
+        Scenario::Keyed => work(n).key((n % KEYS).to_string()),
+        Scenario::Timers => work(n).at(due),
+        _ => work(n),
+    };
+    if scenario != Scenario::Latency {
+        fill(bus, messages, |n| features.message(message(n)), progress).await?;
     }
 
     let tally = Arc::new(Tally {
@@ -286,6 +284,23 @@ pub(super) async fn until(what: &str, mut done: impl FnMut() -> bool) -> Result<
             return Err(format!("gave up waiting for {what}").into());
         }
         tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    Ok(())
+}
+
+/// Sends a backlog.
+pub(super) async fn fill(
+    bus: &Bus,
+    messages: usize,
+    message: impl Fn(usize) -> Outgoing,
+    progress: &ProgressBar,
+) -> Result<()> {
+    progress.set_message("filling");
+    for first in (0..messages).step_by(5_000) {
+        progress.inc(
+            bus.send_all(Vec::from_iter((first..messages.min(first + 5_000)).map(&message))).await?.len()
+                as u64,
+        );
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::ballast::Ballast;
 use super::proxy::Proxy;
-use super::scenarios::{DAY, Work, check, stored, until, work};
+use super::scenarios::{DAY, Work, check, fill, stored, until, work};
 use super::{Result, percentiles};
 
 const DEFINITIONS: usize = 100;
@@ -176,9 +176,7 @@ pub(super) async fn run(
     let (definitions, period) = if small { (3, PERIOD * 10) } else { (DEFINITIONS, PERIOD) };
     let live = Arc::new(Live { definitions, period, ..Live::default() });
     let filler = start(&live, scratch.options().clone()).await?;
-    for first in (0..timers).step_by(5_000) {
-        bus.send_all((first..timers.min(first + 5_000)).map(|n| begin(n, definitions, true))).await?;
-    }
+    fill(bus, timers, |n| begin(n, definitions, true), &ProgressBar::hidden()).await?;
     filler.until_idle().await?;
     filler.shutdown().await?;
     // From here on the clock is read from a table, in both phases alike.

@@ -42,8 +42,7 @@ impl Run {
 
 impl Running {
     pub(super) async fn run(&self, console: &Console, app: App, store: StoreOptions, doing: &str) -> Result {
-        let stop =
-            stop_signal().map_err(|error| Stop::Failed(format!("cannot listen for signals: {error}")))?;
+        let stop = stop_signal()?;
         let beat = Duration::from_millis(self.heartbeat_ms.into());
         let node = Box::pin(app.heartbeat(beat, beat * 5).start(store.clone())).await?;
         say(format!("{doing} in {store}, until {}", if self.until_idle { "it is idle" } else { "Ctrl-C" }));

@@ -112,22 +112,26 @@ impl Route {
         store: &StoreOptions,
     ) -> Result<(App, String), String> {
         let (from, to) = (End::of(&self.from), End::of(&self.to));
-        for name in self.format.iter().chain(&self.to_format) {
-            name.parse::<Format>().map(drop).map_err(|error| error.message().to_owned())?;
-        }
+        let format = self.format(self.format.as_deref())?;
+        let to_format = self.format(self.to_format.as_deref().or(self.format.as_deref()))?;
         if let End::Queue(queue) = to {
             limits::check_name("the queue", queue).map_err(|error| format!("`to`: {}", error.message()))?;
         }
         let (source, source_shown) = match from {
             End::Url(url) => {
-                self.endpoint(url, &self.format, true).map_err(|why| format!("`from`: {why}"))?
+                let (source, shown) =
+                    self.endpoint(url, format, true).map_err(|why| format!("`from`: {why}"))?;
+                (Some(source), shown)
             }
             End::Publish => return Err("`from` cannot be `publish`: use subscribe:TYPE".into()),
             _ => (None, self.from.clone()),
         };
-        let format = self.to_format.clone().or(self.format.clone());
         let (target, target_shown) = match to {
-            End::Url(url) => self.endpoint(url, &format, false).map_err(|why| format!("`to`: {why}"))?,
+            End::Url(url) => {
+                let (target, shown) =
+                    self.endpoint(url, to_format, false).map_err(|why| format!("`to`: {why}"))?;
+                (Some(target), shown)
+            }
             End::Subscribe(_) => return Err("`to` cannot be a subscription: use `publish`".into()),
             _ => (None, self.to.clone()),
         };
@@ -190,24 +194,21 @@ impl Route {
         if self.exclusive { listener.exclusive() } else { listener }
     }
 
-    fn endpoint(
-        &self,
-        url: &str,
-        format: &Option<String>,
-        listens: bool,
-    ) -> Result<(Option<Endpoint>, String), String> {
+    fn format(&self, name: Option<&str>) -> Result<Format, String> {
+        let format = name.unwrap_or("postroad").parse::<Format>().map_err(|it| it.message().to_owned())?;
+        self.rename.iter().try_fold(format, |format, rename| {
+            let (ours, theirs) = rename.split_once('=').ok_or("a rename is OURS=THEIRS")?;
+            Ok(format.name(ours, theirs))
+        })
+    }
+
+    fn endpoint(&self, url: &str, format: Format, listens: bool) -> Result<(Endpoint, String), String> {
         if !url.contains("://") {
             return Err("expected queue:NAME, or a URL such as amqp://HOST?queue=NAME".into());
         }
         let timeout = self.timeout.as_deref().map_or(Ok(Duration::from_secs(30)), parse_duration)?;
         let mut endpoint = Endpoint::new(url).declare(!self.no_declare).timeout(timeout);
         if StoreOptions::new(url).kind().is_err() {
-            let mut format: Format =
-                format.as_deref().unwrap_or("postroad").parse().map_err(|it| format!("{it}"))?;
-            for rename in &self.rename {
-                let (ours, theirs) = rename.split_once('=').ok_or("a rename is OURS=THEIRS")?;
-                format = format.name(ours, theirs);
-            }
             let over = self.claim_over.unwrap_or(200_000);
             // What only fetches bodies for the source must not keep them from the target.
             let claims = self
@@ -216,7 +217,7 @@ impl Route {
                 .filter(|_| listens || !self.from.contains("://") || self.claim_over.is_some());
             endpoint = claims.fold(endpoint.format(format), |it, at| it.claim_check(at, over));
         }
-        endpoint.describe(listens).map(|shown| (Some(endpoint), shown))
+        endpoint.describe(listens).map(|shown| (endpoint, shown))
     }
 }
 

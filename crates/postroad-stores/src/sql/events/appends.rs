@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use postroad_core::events::{Appending, Head, Written, plan};
 use postroad_core::store::{Tail, Wake};
-use postroad_core::{MessageId, Result, Timestamp};
+use postroad_core::{MessageId, Result, Timestamp, hex};
 
 use super::int;
 use crate::sql::{Param, Session, columns, params, split_body, statements};
@@ -102,7 +102,6 @@ async fn insert(session: &mut (dyn Session + '_), appends: &[Appending], written
         dialect.unhex
     );
     for chunk in statements(&events, |(.., fact)| fact.size()) {
-        let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
         let binary = Vec::from_iter(chunk.iter().map(|(.., fact)| split_body(&fact.body).1.map(hex)));
         let rows = chunk.iter().zip(&binary).map(|((append, stream_id, version, at, fact), binary)| {
             position = position.map(|position| position + 1);

@@ -3,11 +3,14 @@
 //!
 //! `POSTROAD_TEST_LOG` names a CSV file of `id,case,activity,…` to send in place of the generated log.
 
-use std::process::Stdio;
+use std::fs::{File, read_to_string};
+
+use postroad_testkit::holds_in_time;
+use tokio::process::Child;
 
 use super::*;
 use crate::commands::examples::{Log, cases, finish};
-use crate::commands::programs::{command, run};
+use crate::commands::programs::{command, postroad, run};
 
 macro_rules! through {
     ($($test:ident $kind:ident $name:literal)*) => {
@@ -43,7 +46,7 @@ async fn every_event_crosses_a_broker_once_and_in_order_through_kills(
             let cells = Vec::from_iter(line.split(',').map(String::from));
             (cells[1].clone(), cells[0].clone(), cells[2].clone())
         };
-        log.events = std::fs::read_to_string(file).unwrap().lines().skip(1).map(event).collect();
+        log.events = read_to_string(file).unwrap().lines().skip(1).map(event).collect();
     }
     // moto keeps nothing when it dies, so only the way to it is cut.
     let (proxy, is_moto) = (Proxy::start(broker.port()), name.ends_with(".fifo"));
@@ -54,7 +57,11 @@ async fn every_event_crosses_a_broker_once_and_in_order_through_kills(
         |end: usize| command(ends[end].0, &format!("relay {} --heartbeat-ms 300 --timeout 10s", ends[end].1));
     let spawn = |which: usize| match which {
         2 => cases(&to).spawn().unwrap(),
-        end => relay(end).stderr(Stdio::null()).spawn().unwrap(),
+        end => {
+            let log =
+                File::options().create(true).append(true).open(ends[end].0.folder.path().join("relay.log"));
+            relay(end).stderr(log.unwrap()).spawn().unwrap()
+        }
     };
     let mut processes = [0, 1, 2].map(spawn);
 
@@ -64,13 +71,8 @@ async fn every_event_crosses_a_broker_once_and_in_order_through_kills(
     for (round, (part, victim)) in all.chunks(size).zip(victims).enumerate() {
         log.events = part.into();
         log.send(&from).await;
-        while let done = log.done().await
-            && done <= round * size
-        {
-            eventually("it goes on", async || log.done().await > done).await;
-        }
+        reach(round * size + 1, &log, &mut processes, [&from, &to]).await;
         if let Some(process) = processes.get_mut(victim) {
-            assert_eq!(process.try_wait().unwrap(), None, "it ended by itself");
             process.kill().await.unwrap();
             *process = spawn(victim);
         } else if is_moto {
@@ -80,11 +82,7 @@ async fn every_event_crosses_a_broker_once_and_in_order_through_kills(
         }
     }
     log.events = all;
-    while let done = log.done().await
-        && done < log.events.len()
-    {
-        eventually("it goes on", async || log.done().await > done).await;
-    }
+    reach(log.events.len(), &log, &mut processes, [&from, &to]).await;
     for process in &mut processes {
         process.kill().await.unwrap();
     }
@@ -93,4 +91,27 @@ async fn every_event_crosses_a_broker_once_and_in_order_through_kills(
     }
     finish(&to).await;
     log.assert_exact(&to).await;
+}
+
+/// Waits until so many events are done. If a process ends or all stand still, it fails with what they have said.
+async fn reach(count: usize, log: &Log, processes: &mut [Child], stores: [&TestStore; 2]) {
+    while let done = log.done().await
+        && done < count
+    {
+        let goes_on = holds_in_time(async || log.done().await > done).await;
+        let ends = Vec::from_iter(processes.iter_mut().map(|process| process.try_wait().unwrap()));
+        if goes_on && ends.iter().all(Option::is_none) {
+            continue;
+        }
+        for store in stores {
+            for words in ["status", "doctor", "dlq list", "transports"] {
+                let ran = postroad(store, words).await;
+                println!("{words}:\n{}{}", ran.out, ran.err);
+            }
+            for name in ["relay.log", "cases.log"] {
+                println!("{name}:\n{}", read_to_string(store.folder.path().join(name)).unwrap_or_default());
+            }
+        }
+        panic!("{done} of {count} events are done, and the processes have ended with {ends:?}");
+    }
 }
