@@ -102,6 +102,23 @@ impl RedisStream {
         Ok(Self { stream: server.address.required("stream")?, deletes, server })
     }
 
+    /// Most versions replay their log as the user `default`, and silently drop each transaction that this user may not
+    /// run. Only a login that may ask can find that out.
+    async fn connect(&self) -> Result<RedisLine, Trouble> {
+        let line = self.server.connect().await?;
+        let is_logging = line.ask::<String>(cmd("INFO").arg("persistence")).await;
+        if is_logging.is_ok_and(|info| info.contains("aof_enabled:1")) {
+            let add = ["DRYRUN", "default", "XADD", &self.stream, "*", BODY, ""];
+            if line.ask::<String>(cmd("ACL").arg(&add)).await.is_ok_and(|answer| answer != "OK") {
+                return Err(Trouble::away(
+                    "the server would lose what it confirms at its next restart, since its user `default` may not write \
+                     the stream: give it `user default off ~* +@all`, with which nobody can log in as that user",
+                ));
+            }
+        }
+        Ok(line)
+    }
+
     fn missing(&self) -> Trouble {
         Trouble::away(format!("there is no stream {:?}: create it, or let Postroad declare it", self.stream))
     }
@@ -114,7 +131,7 @@ impl Transport for RedisStream {
     }
 
     async fn sender(&self, terms: &Terms) -> Result<Box<dyn Sender>, Trouble> {
-        let line = self.server.connect().await?;
+        let line = self.connect().await?;
         match &*line.ask::<String>(cmd("TYPE").arg(&self.stream)).await? {
             "stream" => {}
             "none" if terms.declare || terms.replies_only => {}
@@ -126,7 +143,7 @@ impl Transport for RedisStream {
 
     async fn receiver(&self, terms: &Terms) -> Result<Box<dyn Receiver>, Trouble> {
         let group = self.server.address.parameter("group").unwrap_or_else(|| terms.name.clone());
-        let line = self.server.connect().await?;
+        let line = self.connect().await?;
         if terms.declare {
             let mut create = cmd("XGROUP");
             match line.ask::<()>(create.arg(&["CREATE", &self.stream, &group, "0", "MKSTREAM"])).await {

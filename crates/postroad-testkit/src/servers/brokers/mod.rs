@@ -235,7 +235,7 @@ impl Broker {
             BrokerKind::Redis => format!(
                 "bind 127.0.0.1\nport {plain}\ntls-port {tls}\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\n\
                  tls-key-file {key}\nappendonly yes\nappendfsync always\nproto-max-bulk-len 1mb\n\
-                 user default off\nuser {user} on >{password} ~* +@all\n"
+                 user default off ~* +@all\nuser {user} on >{password} ~* +@all\n"
             ),
             BrokerKind::Mqtt => {
                 let hasher = programs::client("mosquitto_passwd")?;

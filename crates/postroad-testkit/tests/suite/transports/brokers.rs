@@ -302,3 +302,19 @@ async fn nothing_counts_as_sent_while_rabbitmq_blocks_publishers() {
     far.has(0..9).await;
     far.is_in_key_order();
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn redis_gets_nothing_while_it_would_lose_that_at_a_restart_and_then_keeps_it() {
+    let Some(mut broker) = Broker::start(BrokerKind::Redis) else { return };
+    let ask =
+        |broker: &Broker, words: &str| super::foreign::redis_cli(broker, &Vec::from_iter(words.split(' ')));
+    let Some(_) = ask(&broker, "acl setuser default -@all") else { return };
+    let node = relay(broker.url("kept")).await;
+    is_held_up(&node, "user default off ~* +@all").await;
+
+    ask(&broker, "acl setuser default +@all");
+    is_well(&node).await;
+    publish(&broker.url("kept").into(), &[Frame::new("1"), Frame::new("2")]).await;
+    tokio::task::block_in_place(|| (broker.kill(), broker.revive()));
+    assert_eq!(ask(&broker, "xlen kept").unwrap().trim(), "2");
+}
