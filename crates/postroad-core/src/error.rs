@@ -40,12 +40,13 @@ impl Error {
         &self.message
     }
 
-    /// Whether the store was away, busy or full, so that the same call may succeed later.
+    /// Whether the store was away, busy or full, or a key was out of reach, so that the same call may succeed later.
     ///
     /// A write that failed this way may have been committed. Give a message an id to make sending it again
     /// safe.
     pub fn is_transient(&self) -> bool {
-        self.is_outage() || self.is(faults::CONFLICT) || self.is(faults::QUEUE_FULL)
+        self.is_outage()
+            || [faults::CONFLICT, faults::QUEUE_FULL, faults::KEYS_UNAVAILABLE].contains(&self.fault)
     }
 
     /// Whether the store as a whole takes no writes.

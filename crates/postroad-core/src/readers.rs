@@ -50,6 +50,9 @@ pub struct ReaderRecord {
     pub rebuild: Option<Rebuild>,
     /// Generations whose documents and tables are yet to be removed.
     pub litter: Vec<i64>,
+    /// An erasure has dropped documents, so it is to be rebuilt once no rebuild is under way.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_gaps: bool,
     #[serde(flatten)]
     later: Later,
 }
@@ -69,6 +72,7 @@ impl ReaderRecord {
             generations: 1,
             rebuild: None,
             litter: Vec::new(),
+            has_gaps: false,
             later: Later::new(),
         }
     }
@@ -194,6 +198,14 @@ impl ReaderState {
 
     pub fn rows(&self) -> Vec<ReaderRow> {
         (RECORD..self.checkpoints.len() as i64).map(|part| self.row(part)).collect()
+    }
+
+    /// Begins a rebuild, where none is under way.
+    pub fn begin_rebuild(&mut self, started: Timestamp) {
+        let record = &mut self.record;
+        (record.generations, record.has_gaps) = (record.generations + 1, false);
+        record.rebuild = Some(Rebuild { generation: record.generations, started, ..Rebuild::default() });
+        self.checkpoints.iter_mut().for_each(|checkpoint| (checkpoint.rebuilt, checkpoint.errors) = (0, 0));
     }
 
     /// Every shard has passed this.

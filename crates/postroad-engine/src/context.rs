@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use postroad_core::store::{Committed, Effects, Orders, Outcome, Sent, SharedStore, Wake};
 use postroad_core::{Counter, Destination, Entropy, Error, Histogram, Letter, Monitor, Result, faults, lock};
+use postroad_keyring::Vault;
 use postroad_stores::StoreOptions;
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -36,6 +37,8 @@ pub(crate) struct Context {
     pub tenant: Option<String>,
     pub directory: Arc<Directory>,
     pub governor: Arc<Governor>,
+    pub vault: Arc<Vault>,
+    pub is_keyring_given: bool,
     pub monitor: Monitor,
     pub entropy: Entropy,
     pub id_window: Duration,
@@ -126,6 +129,8 @@ impl Context {
         let governor =
             Governor::new(options.is_governed() && !wiring.flat, options.connections(), &wiring, &entropy);
         Self {
+            vault: crate::keyring::vault(&store, options, &monitor, wiring.flat),
+            is_keyring_given: options.keys().0.is_some(),
             store,
             signals: site.signals.clone(),
             site,
@@ -154,6 +159,12 @@ impl Context {
         }
     }
 
+    /// Closes every store of the process.
+    pub async fn close(&self) {
+        self.vault.close().await;
+        self.directory.close().await;
+    }
+
     pub fn main(self: &Arc<Self>) -> &Arc<Self> {
         self.main.as_ref().unwrap_or(self)
     }
@@ -175,6 +186,8 @@ impl Context {
             tenant: None,
             directory: main.directory.clone(),
             governor: main.governor.clone(),
+            vault: main.vault.clone(),
+            is_keyring_given: main.is_keyring_given,
             monitor: main.monitor.clone(),
             entropy: main.entropy.clone(),
             id_window: main.id_window,
@@ -364,7 +377,7 @@ impl Context {
                 *counts.entry(sending(letter)).or_default() += 1;
             }
             if let Some(probe) = self.probe.as_ref().filter(|_| !sent.duplicate) {
-                probe.sent(letter);
+                probe.sent(self, letter);
             }
         }
         for ((operation, destination), count) in counts {

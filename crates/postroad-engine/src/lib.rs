@@ -13,6 +13,7 @@ mod governor;
 mod groups;
 pub mod history;
 mod instances;
+mod keyring;
 mod latest;
 mod limits;
 mod messages;
@@ -41,6 +42,7 @@ pub use instances::{
     Retention, Saga, Schedule, ScheduleReport, Sleep, Snapshot, Stray, Turn, Winner, Workflow,
 };
 pub use instances::{InstanceReport, Moment, Pending};
+pub use keyring::{Erasure, KeyStatus, KeyringHandle, Protected, SubjectHandle};
 pub use limits::Limit;
 pub use messages::{Codec, DeadLettered, Json, Message, Outgoing};
 pub use node::Node;

@@ -13,6 +13,8 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout_at};
 
 use crate::context::Context;
+use crate::keyring::unreadable;
+use crate::messages::decode_json;
 use crate::tenants::Site;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(25);
@@ -49,13 +51,14 @@ pub struct PendingReply<R> {
     context: Arc<Context>,
     /// Where it is handled.
     home: Arc<Site>,
+    tenant: Option<String>,
     sent: Sent,
     reply: PhantomData<fn() -> R>,
 }
 
 impl<R: DeserializeOwned> PendingReply<R> {
-    pub(crate) fn new(context: &Arc<Context>, home: Arc<Site>, sent: Sent) -> Self {
-        Self { context: context.clone(), home, sent, reply: PhantomData }
+    pub(crate) fn new(context: &Arc<Context>, home: Arc<Site>, tenant: Option<String>, sent: Sent) -> Self {
+        Self { context: context.clone(), home, tenant, sent, reply: PhantomData }
     }
 
     /// What became of the request. A duplicate gets the reply to the first.
@@ -68,7 +71,7 @@ impl<R: DeserializeOwned> PendingReply<R> {
         let id = self.sent.id;
         let reply =
             match timeout_at(after(timeout), self.answer()).await {
-                Ok(Ok(body)) => decode_reply(&body),
+                Ok(Ok(body)) => decode_reply(&self.context, self.tenant.as_deref(), &body).await,
                 Ok(Err(why)) => Err(faults::REQUEST_FAILED.error(format!("the request {id} {why}"))),
                 Err(_) => Err(faults::REPLY_TIMED_OUT
                     .error(format!("the request {id} had no reply within {timeout:?}"))),
@@ -109,11 +112,14 @@ impl<R: DeserializeOwned> PendingReply<R> {
     }
 }
 
-pub(crate) fn decode_reply<R: DeserializeOwned>(body: &[u8]) -> Result<R> {
-    serde_json::from_slice(body).map_err(|error| {
-        let expected = std::any::type_name::<R>();
-        faults::REQUEST_FAILED
-            .error(format!("the message was handled, but its reply is not a {expected}: {error}"))
+pub(crate) async fn decode_reply<R: DeserializeOwned>(
+    context: &Context,
+    tenant: Option<&str>,
+    body: &[u8],
+) -> Result<R> {
+    decode_json(&context.keys(tenant, &[body]).await, body).map_err(|error| {
+        let what = format!("the message was handled, but its reply is not a {}", std::any::type_name::<R>());
+        unreadable(faults::REQUEST_FAILED, what, &error)
     })
 }
 

@@ -6,6 +6,7 @@ use postroad_core::store::{Committed, Effects, Outcome, Sent, Wake};
 use postroad_core::{Error, MessageId, NodeId, faults};
 use serde::Serialize;
 
+use crate::keyring::Drafts;
 use crate::steps::{Class, answer, check_sends, conclude};
 use crate::telemetry::traces;
 use crate::{Bus, Failure, Json, Outgoing, Result, Step};
@@ -76,6 +77,7 @@ impl Bus {
         let mut letters = sealed.collect::<Result<Vec<_>, Error>>()?;
         traces::send(&mut letters);
         let statement = async {
+            Drafts::of_letters(&mut letters).seal(&self.0, None).await?;
             crate::bus::admit_within(&self.0, &mut letters).await?;
             Statement::of(&*self.0.store, NodeId(0), &Effects { letters, ..Effects::default() })
         };
@@ -99,7 +101,7 @@ impl Step {
         async move { self.hand_over(answered.map(|()| effects)?).await }
     }
 
-    async fn hand_over(&mut self, answers: Effects) -> Result<Statement> {
+    async fn hand_over(&mut self, mut answers: Effects) -> Result<Statement> {
         let refused = |error| Failure::found(error, Class::Permanent);
         if self.transaction().is_some() {
             let why = "the step has a transaction of its own, so it cannot commit by a statement too";
@@ -107,6 +109,9 @@ impl Step {
         }
         self.output.refused.take().map_or(Ok(()), |error| Err(refused(error)))?;
         check_sends(self).await?;
+        self.seal().await.map_err(Failure::unreadable)?;
+        let drafts = Drafts::of_effects(&mut answers, |_| self.delivery().tenant());
+        drafts.seal_or_erase(&self.context, None).await.map_err(Failure::unreadable)?;
         let (Effects { mut letters, cancels, .. }, (node, receipts)) =
             (std::mem::take(&mut self.output.effects), &self.held);
         let mut sends = self.output.handed.take().unwrap_or_default();

@@ -8,11 +8,13 @@ use std::time::{Duration, SystemTime};
 
 use postroad_core::store::{Filter, Outlook, Shelf, StoreKind, Wake};
 use postroad_core::{Counter, Entropy, Letter, MessageId, Meta, Monitor, Result, faults, lock};
+use postroad_keyring::Keys;
 use postroad_stores::{Scratch, StoreOptions};
 use tokio::sync::{Notify, RwLock, RwLockReadGuard};
 
 use crate::context::Context;
 use crate::events::names;
+use crate::messages::decode_body;
 use crate::{App, Bus, Codec, Delivery, Message, Node, projections};
 
 /// Runs an app for a test. Nothing is handled between calls, so a test decides the order of events.
@@ -86,15 +88,19 @@ struct Seen {
     name: String,
     meta: Meta,
     body: Vec<u8>,
+    keys: Keys,
 }
 
 impl Probe {
-    pub fn sent(&self, Letter { envelope, .. }: &Letter) {
+    pub fn sent(&self, context: &Context, Letter { envelope, .. }: &Letter) {
+        let mut keys = Keys::of(envelope.tenant.as_deref(), &envelope.body);
+        context.vault.fill_cached([&mut keys]);
         lock(&self.sent).push(Seen {
             turn: 0,
             name: envelope.name.clone(),
             meta: envelope.meta.clone(),
             body: envelope.body.clone(),
+            keys,
         });
     }
 
@@ -120,6 +126,7 @@ impl Probe {
                 name: delivery.name().into(),
                 meta: delivery.meta.clone(),
                 body: delivery.body().into(),
+                keys: delivery.keys.clone(),
             },
         );
     }
@@ -135,7 +142,7 @@ impl Probe {
 fn decoded<M: Message>(seen: &Mutex<Vec<Seen>>) -> Vec<M> {
     let seen = lock(seen);
     let named = seen.iter().filter(|seen| names::<M>().any(|name| name == seen.name));
-    named.filter_map(|seen| M::Codec::decode(&seen.body, seen.meta.content_type()).ok()).collect()
+    named.filter_map(|seen| decode_body(&seen.keys, &seen.body, seen.meta.content_type()).ok()).collect()
 }
 
 impl Harness {
@@ -199,7 +206,12 @@ impl Harness {
                 continue;
             };
             if left.is_zero() {
-                return node.shutdown().await;
+                node.shutdown().await?;
+                // A key that was made inside a transaction was not yet in the cache.
+                let mut sent = std::mem::take(&mut *lock(&self.probe.sent));
+                self.bus.0.unlock(Vec::from_iter(sent.iter_mut().map(|seen| &mut seen.keys)), None).await;
+                lock(&self.probe.sent).splice(..0, sent);
+                return Ok(());
             }
             let leap = outlook.next.map_or(left, |next| next.min(left));
             (left, self.advanced) = (left - leap, self.advanced.saturating_add(leap));
@@ -283,7 +295,12 @@ impl Harness {
         wiring.routes.retain(|route| !self.held.contains(route.address.name.as_str()));
         let context =
             Context::new(base.store.clone(), &self.options, base.monitor.clone(), wiring, Entropy::default());
-        Node::start(Arc::new(Context { probe: Some(self.probe.clone()), ..context })).await
+        Node::start(Arc::new(Context {
+            probe: Some(self.probe.clone()),
+            vault: base.vault.clone(),
+            ..context
+        }))
+        .await
     }
 
     /// Returns `None` if the node is to crash.

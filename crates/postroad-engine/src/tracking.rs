@@ -152,7 +152,9 @@ impl MessageHandle {
     /// [`keep_result`](crate::Outgoing::keep_result) or as a request. It fails if the message did not succeed.
     pub async fn result<R: DeserializeOwned>(&self, timeout: Duration) -> Result<R> {
         let context = &self.bus.0;
-        PendingReply::new(context, context.site.clone(), Sent::new(self.id, false, 1)).wait(timeout).await
+        PendingReply::new(context, context.site.clone(), context.tenant.clone(), Sent::new(self.id, false, 1))
+            .wait(timeout)
+            .await
     }
 
     /// Cancels it, whether it is delayed, queued, waiting for a retry or running. Whoever waits for it is told.

@@ -13,6 +13,8 @@ use syn::{DeriveInput, Error, LitStr, Member, Token, Type, parse_macro_input};
 /// | `key = order_id` | The field whose `Display` text orders the message. It may be a path: `order.id`. |
 /// | `queue = "orders"` | The queue that it is sent to and handled on, unless the app routes it. |
 /// | `formerly = "order-made"` | An earlier name. Give it once for each, the newest first. |
+/// | `subject = customer` | The field whose `Display` text names whom it is about. Its `Protected` fields must be theirs. |
+/// | `encrypt` | Its whole body is encrypted, under the key of its subject. |
 /// | `codec = Postcard` | The `Codec` of its body, in place of JSON. |
 #[proc_macro_derive(Message, attributes(message))]
 pub fn derive_message(input: TokenStream) -> TokenStream {
@@ -23,6 +25,8 @@ pub fn derive_message(input: TokenStream) -> TokenStream {
 struct Attributes {
     name: Option<LitStr>,
     key: Option<Punctuated<Member, Token![.]>>,
+    subject: Option<Punctuated<Member, Token![.]>>,
+    encrypt: bool,
     queue: Option<LitStr>,
     formerly: Vec<LitStr>,
     codec: Option<Type>,
@@ -36,13 +40,21 @@ fn attributes(input: &DeriveInput) -> syn::Result<Attributes> {
             let repeated = match option.as_str() {
                 "name" => found.name.replace(meta.value()?.parse()?).is_some(),
                 "key" => found.key.replace(Punctuated::parse_separated_nonempty(meta.value()?)?).is_some(),
+                "subject" => {
+                    found.subject.replace(Punctuated::parse_separated_nonempty(meta.value()?)?).is_some()
+                }
+                "encrypt" => std::mem::replace(&mut found.encrypt, true),
                 "queue" => found.queue.replace(meta.value()?.parse()?).is_some(),
                 "codec" => found.codec.replace(meta.value()?.parse()?).is_some(),
                 "formerly" => {
                     found.formerly.push(meta.value()?.parse()?);
                     false
                 }
-                _ => return Err(meta.error("expected `name`, `key`, `queue`, `formerly` or `codec`")),
+                _ => {
+                    return Err(meta.error(
+                        "expected `name`, `key`, `queue`, `formerly`, `subject`, `encrypt` or `codec`",
+                    ));
+                }
             };
             if repeated { Err(meta.error(format!("`{option}` is given twice"))) } else { Ok(()) }
         })?;
@@ -51,7 +63,7 @@ fn attributes(input: &DeriveInput) -> syn::Result<Attributes> {
 }
 
 fn expand(input: &DeriveInput) -> syn::Result<proc_macro2::TokenStream> {
-    let Attributes { name, key, queue, formerly, codec } = attributes(input)?;
+    let Attributes { name, key, subject, encrypt, queue, formerly, codec } = attributes(input)?;
     let name = name.ok_or_else(|| {
         Error::new_spanned(&input.ident, "a message needs a stored name: add `#[message(name = \"…\")]`")
     })?;
@@ -59,12 +71,17 @@ fn expand(input: &DeriveInput) -> syn::Result<proc_macro2::TokenStream> {
     let queue = queue.map(|queue| {
         quote!(const QUEUE: ::core::option::Option<&'static str> = ::core::option::Option::Some(#queue);)
     });
-    let key = key.map(|path| {
-        quote! {
-            fn key(&self) -> ::core::option::Option<::std::string::String> {
-                ::core::option::Option::Some(::std::string::ToString::to_string(&self.#path))
+    if encrypt && subject.is_none() {
+        return Err(Error::new_spanned(&input.ident, "`encrypt` needs a subject: add `subject = FIELD`"));
+    }
+    let [key, subject] = [(quote!(key), key), (quote!(subject), subject)].map(|(method, path)| {
+        path.map(|path| {
+            quote! {
+                fn #method(&self) -> ::core::option::Option<::std::string::String> {
+                    ::core::option::Option::Some(::std::string::ToString::to_string(&self.#path))
+                }
             }
-        }
+        })
     });
     let ident = &input.ident;
     let (impl_generics, type_generics, where_clause) = input.generics.split_for_impl();
@@ -73,8 +90,10 @@ fn expand(input: &DeriveInput) -> syn::Result<proc_macro2::TokenStream> {
             const NAME: &'static str = #name;
             const FORMERLY: &'static [&'static str] = &[#(#formerly),*];
             #queue
+            const ENCRYPTED: bool = #encrypt;
             type Codec = #codec;
             #key
+            #subject
         }
     })
 }

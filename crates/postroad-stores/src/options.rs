@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use postroad_core::store::StoreKind;
 use postroad_core::{BoxError, Brake, Error, Result, faults};
+use postroad_keyring::Keyring;
 
 type PasswordSource = Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + Send + Sync>;
 
@@ -30,6 +31,8 @@ pub struct StoreOptions {
     pub(crate) locator: Option<Locator>,
     pub(crate) only_listed_tenants: bool,
     pub(crate) governed: bool,
+    keyring: Option<Keyring>,
+    key_store: Option<Arc<Self>>,
     /// Present for a guest.
     #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     pub(crate) brake: Option<Arc<Brake>>,
@@ -55,6 +58,8 @@ impl StoreOptions {
             locator: None,
             only_listed_tenants: false,
             governed: true,
+            keyring: None,
+            key_store: None,
             brake: None,
             #[cfg(feature = "postgres")]
             budget: None,
@@ -102,6 +107,30 @@ impl StoreOptions {
             Box::pin(async move { located.await.map_err(Into::into) })
         });
         Self { locator: Some(locator), ..self }
+    }
+
+    /// Where the root key is, for whatever is encrypted. By default in the file `postroad.key`, and for a memory
+    /// store or a test harness, in memory. Only the main store's counts.
+    pub fn keyring(self, keyring: impl Into<Keyring>) -> Self {
+        Self { keyring: Some(keyring.into()), ..self }
+    }
+
+    /// Keeps the keys in another store: one that services share to read each other's messages, or one whose backups
+    /// are kept for less long.
+    pub fn keys_in(self, store: impl Into<Self>) -> Self {
+        Self { key_store: Some(Arc::new(store.into())), ..self }
+    }
+
+    /// With its keys in itself, under a root key in memory, so that a benchmark touches no real ones.
+    #[doc(hidden)]
+    pub fn without_keys(self) -> Self {
+        Self { keyring: Some(Keyring::in_memory()), key_store: None, ..self }
+    }
+
+    /// The keyring and the store of keys, if they were given.
+    #[doc(hidden)]
+    pub fn keys(&self) -> (Option<&Keyring>, Option<&Self>) {
+        (self.keyring.as_ref(), self.key_store.as_deref())
     }
 
     /// The same options for another URL.
@@ -167,6 +196,9 @@ impl StoreOptions {
         }
         if self.brake_cycle.is_zero() || self.server_connections == Some(0) {
             return Err(self.unusable("`brake_cycle` and `server_connections` must be above zero"));
+        }
+        if let Some(mistake) = self.keyring.as_ref().and_then(Keyring::mistake) {
+            return Err(self.unusable(format!("its keyring is wrong: {mistake}")));
         }
         match self.url.split_once(':').map(|(scheme, _)| scheme) {
             Some("sqlite") => Ok(StoreKind::Sqlite),

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::servers::Postgres;
 
 /// The number of the latest migration.
-pub const SCHEMA_VERSION: i64 = 7;
+pub const SCHEMA_VERSION: i64 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

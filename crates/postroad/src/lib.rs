@@ -13,6 +13,7 @@
 //! - An [`Agent`] runs on one node at a time, under a fenced [`Lease`].
 //! - A [`Relay`] takes a queue to a broker or a webhook, and a [`Listener`] takes messages in from one.
 //! - A [`Tenant`] shares the main store's tables, or has a schema or a database of its own.
+//! - A [`Protected`] field is encrypted by a [`Keyring`], until its [subject](SubjectHandle) is erased.
 //! - [`Metrics`] and [`Health`] come from the bus, or before there is one, from [`Telemetry`].
 //! - [`testing::Harness`] runs an app in a test, with time in your hands.
 //!
@@ -25,12 +26,15 @@
 //! | `capture` | changes to PostgreSQL tables, as messages |
 //! | `rabbitmq`, `nats`, `redis`, `mqtt`, `kafka` | an [`Endpoint`] on that broker |
 //! | `aws` | an [`Endpoint`] on SQS or SNS |
+//! | `aws-kms` | a [`Keyring`] whose root key is in AWS KMS |
 //! | `http` | webhooks, out and in |
 //! | `commands` | the command line, to embed in your own binary |
 //! | `dashboard` | the dashboard and the admin API, to mount in your own axum app |
 //! | `opentelemetry` | traces across messages, and metrics through the global meter provider |
 //! | `election-redis`, `election-kubernetes`, `election-consul`, `election-mongodb` | [`App::election`] on that server |
 
+/// Goes on each `impl` of a [`KeyProvider`], and of the traits of a [transport].
+pub use async_trait::async_trait;
 pub use postroad_brokers::Format;
 #[cfg(feature = "http")]
 pub use postroad_brokers::HttpInbox;
@@ -61,6 +65,8 @@ pub use postroad_engine::{
     Cancellation, DeadLettered, Group, GroupProgress, Limit, MessageHandle, MessageState, MessageStatus, Seal,
 };
 pub use postroad_engine::{Endpoint, Listener, Relay, Statement};
+pub use postroad_engine::{Erasure, KeyStatus, KeyringHandle, Protected, SubjectHandle};
+pub use postroad_keyring::{KeyProvider, Keyring, Reencrypted};
 pub use postroad_macros::Message;
 pub use postroad_stores::StoreOptions;
 /// The version of sqlx whose connections Postroad takes and gives.
@@ -74,8 +80,7 @@ pub mod testing {
 
 /// Writing a transport of your own, for [`Endpoint::custom`].
 pub mod transport {
-    /// Goes on each `impl` of these traits.
-    pub use async_trait::async_trait;
+
     pub use postroad_brokers::{
         Binding, Frame, Receiver, Sender, Settlement, Shipped, Terms, Transport, Trouble,
     };

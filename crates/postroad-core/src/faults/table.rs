@@ -426,4 +426,39 @@ faults! {
             "A listener has put back more keyed messages for braked tenants than it can keep in order. None is lost, but later ones may overtake them."
             "Bring the tenant's store back. Where order must hold through any outage, give the listener `through_main_store`."
     }
+    "keyring" {
+        27001 KEYS_UNAVAILABLE "keys-unavailable" "keys_unavailable" Error Wait Infrastructure
+            "A key cannot be had: its provider or its store is away, refuses, or has another root key. Work that needs it waits and spends no attempt, and a send fails."
+            "Read the error. Give the process the store's key file or access to its provider. If the file is lost, use `postroad keyring recover`."
+        27002 PROVIDER_SLOW "provider-slow" "provider_slow" Warning Wait Infrastructure
+            "The key provider took over a fifth of its timeout to answer. Work that needs a key which is not cached waits for it."
+            "Look at the provider and the network."
+        27003 UNDECRYPTABLE "undecryptable" "undecryptable" Error DeadLetter Sender
+            "An encrypted value was changed or cut short, belongs to another tenant or subject, or has no key in this store. A message is dead-lettered, a reader stops, and a workflow is parked."
+            "If it came from another store, share that one's keys with `keys_in`. After a restore, restore the keys too. Otherwise find out who changed it."
+        27004 STILL_ENCRYPTED "still-encrypted" "still_encrypted" Error DeadLetter Code
+            "An encrypted field was read into a type that is not `Protected`, and would have reached code as ciphertext. A message is dead-lettered, and a reader stops."
+            "Make the field a `Protected`, or leave it out of the type, and replay the message."
+        27005 ROTATION_FAILED "rotation-failed" "rotation_failed" Warning Retry Infrastructure
+            "A new key could not be made or stored. The old key stays in use, and a scheduled rotation is tried again."
+            "Mend the cause that the error names, and run `postroad keyring rotate`."
+        27006 KEY_TOO_OLD "key-too-old" "key_too_old" Warning Wait Configuration
+            "A key is past its maximum age, and is still the current one or still wraps data keys. It goes on working."
+            "Run `postroad keyring rotate` and `reencrypt`, or give the keyring `rotate_every`."
+        27007 REENCRYPTION_FAILED "reencryption-failed" "reencryption_failed" Warning Retry Infrastructure
+            "Some data keys could not be moved to the current key. They stay as they were, and the others are moved."
+            "Give the command the provider of their old key too, and run `postroad keyring reencrypt` again."
+        27008 KEY_IN_USE "key-in-use" "key_in_use" Warning Refuse Operator
+            "A key was not retired, since it is the current one or still wraps data keys."
+            "Run `postroad keyring rotate` if it is the current one, and then `postroad keyring reencrypt`."
+        27009 SUBJECT_ERASED "subject-erased" "subject_erased" Warning Refuse Sender
+            "Data was met of a subject that has been erased. A send or an append from outside a step is refused, what a step writes is stored as erased, and a wholly encrypted message is removed, which is recorded."
+            "Nothing, just after an erasure. Give someone who returns a new subject."
+        27010 LEGAL_HOLD "legal-hold" "legal_hold" Warning Refuse Operator
+            "An erasure was refused, since its subject is under a legal hold."
+            "Once the hold has ended, lift it with `postroad erasures release`."
+        27011 ERASURE_UNVERIFIED "erasure-unverified" "erasure_unverified" Warning Wait Infrastructure
+            "A subject's key is destroyed, but a live node has not said that its copy is gone, or a snapshot or a view could not be dropped. The erasure is not complete."
+            "Restart the node or bring back the store that the error names, and run `postroad erase SUBJECT --verify`."
+    }
 }

@@ -118,6 +118,10 @@ metrics! {
         Shipped "transport_sent_total" [queue] "Messages that a broker or a webhook confirmed to a relay."
         Received "transport_received_total" [listener] "Messages that a listener stored and acknowledged, with duplicates."
         PutBack "transport_put_back_total" [listener] "Messages that a listener gave back to its broker, for a store that is braked."
+        EventsErased "events_erased_total" [] "Wholly encrypted events that a reader skipped, since their subject has been erased."
+        SubjectsErased "subjects_erased_total" [] "Subjects that this process has erased."
+        KeysRotated "keys_rotated_total" [] "Rotations that this process has made."
+        KeysReencrypted "keys_reencrypted_total" [] "Data keys that this process has moved to the current key."
     }
     /// How long something takes.
     Histogram {
@@ -160,5 +164,6 @@ metrics! {
         StoresBraked "stores_braked" [] "Where there are other stores: those that this process has braked."
         CircuitsOpen "circuits_open" [] "Queues that this node has paused because their steps fail, or their destination is away."
         LinksDown "transports_down" [] "Where there are relays or listeners: those that are held up on this node."
+        KeysCached "keys_cached" [] "Once it has used the keyring: the data keys in this process's cache."
     }
 }

@@ -116,6 +116,11 @@ pub struct Vitals {
     /// Those of its [links](super::Profile::links) that are held up.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub setbacks: Vec<Setback>,
+    /// Counts its process's beats.
+    pub serial: u64,
+    /// While it has data keys in memory: the last erasure whose key is not among them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wiped: Option<i64>,
 }
 
 /// Why a relay or a listener is not moving.

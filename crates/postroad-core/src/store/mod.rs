@@ -11,6 +11,7 @@ mod examination;
 mod groups;
 mod inspection;
 mod instances;
+mod keys;
 mod messages;
 mod permits;
 mod reading;
@@ -29,6 +30,7 @@ pub use examination::*;
 pub use groups::*;
 pub use inspection::*;
 pub use instances::*;
+pub use keys::*;
 pub use messages::*;
 pub use permits::*;
 pub use reading::*;
@@ -45,6 +47,6 @@ macro_rules! store {
     };
 }
 
-store! { Messages Reading Cluster Agents Inspection Instances Tenants Upkeep Census Examination Records Permits Groups Tracking Events }
+store! { Messages Reading Cluster Agents Inspection Instances Tenants Upkeep Census Examination Records Permits Groups Tracking Events KeyTables }
 
 pub type SharedStore = Arc<dyn Store>;

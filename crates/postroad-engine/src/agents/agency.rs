@@ -1,6 +1,6 @@
 //! What a process knows of its cluster. It outlasts a membership, and so a restore of the store.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -34,6 +34,7 @@ pub(crate) struct Agency {
     requests: Mutex<Option<(mpsc::Sender<Request>, mpsc::Receiver<Request>)>>,
     pub(super) meter: Mutex<Option<Meter>>,
     name: OnceLock<String>,
+    beats: AtomicU64,
 }
 
 impl Agency {
@@ -71,6 +72,8 @@ impl Agency {
             advice: lock(&self.advice).clone(),
             faults: Vitals::abridge(context.monitor.recent_faults()),
             setbacks: context.wiring.links.setbacks(),
+            serial: self.beats.fetch_add(1, SeqCst) + 1,
+            wiped: context.vault.wiped(),
         }
     }
 }

@@ -8,6 +8,7 @@ use postroad_core::{MessageId, NodeId, Result, faults};
 use super::Lease;
 use crate::Outgoing;
 use crate::context::Context;
+use crate::keyring::Drafts;
 use crate::steps::{Output, connection_of};
 use crate::tenants::relay;
 
@@ -62,7 +63,7 @@ impl Fenced {
 pub(crate) async fn commit(
     context: &Context,
     lease: Option<&Lease>,
-    transaction: Box<dyn Transaction>,
+    mut transaction: Box<dyn Transaction>,
     Output { mut effects, refused, .. }: Output,
 ) -> Result<()> {
     let checked = async {
@@ -70,7 +71,7 @@ pub(crate) async fn commit(
         for tenant in effects.letters.iter().filter_map(|letter| letter.envelope.tenant.as_deref()) {
             context.directory.look_up(tenant).await?;
         }
-        Ok(())
+        Drafts::of_letters(&mut effects.letters).seal_or_erase(context, Some(transaction.connection())).await
     };
     if let Err(error) = checked.await {
         let _ = transaction.rollback().await;

@@ -65,7 +65,7 @@ impl App {
         let store = postroad_stores::connect(&options, &monitor).await?;
         let main = Arc::new(Context::new(store, &options, monitor, wiring, Entropy::default()));
         let checked = check(&main).await;
-        main.directory.close().await;
+        main.close().await;
         checked
     }
 }
@@ -132,6 +132,11 @@ async fn check_messages(context: &Context, members: &[Profile], found: &mut Comp
                 }
                 found.messages += 1;
                 delivery.meta = delivery.stored.meta().unwrap_or_default();
+                context.unlock(vec![delivery.want_keys()], None).await;
+                // It is removed unread.
+                if delivery.keys.erased(delivery.body()).is_some() {
+                    continue;
+                }
                 let read = async {
                     let route =
                         route.ok_or_else(|| faults::NO_HANDLER.error("this build has no handler for it"))?;

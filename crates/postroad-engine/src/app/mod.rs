@@ -361,7 +361,7 @@ impl App {
             let context = Arc::new(Context::new(store, &options, monitor, wiring, Entropy::default()));
             let started = Node::start(context.clone()).await;
             if started.is_err() {
-                context.directory.close().await;
+                context.close().await;
             }
             started
         };
@@ -371,8 +371,18 @@ impl App {
     /// Starts a node on a store that is open already, with all its randomness from `entropy`.
     #[doc(hidden)]
     pub async fn start_on(self, store: SharedStore, entropy: Entropy) -> Result<Node, Error> {
-        let (options, telemetry) =
-            (StoreOptions::new("memory://"), self.telemetry.clone().unwrap_or_default());
+        self.start_on_with(store, StoreOptions::new("memory://"), entropy).await
+    }
+
+    /// The same, with options of which the URL does not count.
+    #[doc(hidden)]
+    pub async fn start_on_with(
+        self,
+        store: SharedStore,
+        options: StoreOptions,
+        entropy: Entropy,
+    ) -> Result<Node, Error> {
+        let telemetry = self.telemetry.clone().unwrap_or_default();
         let start = |monitor| async move {
             let wiring = self.wire(false)?;
             Node::start(Arc::new(Context::new(store, &options, monitor, wiring, entropy))).await

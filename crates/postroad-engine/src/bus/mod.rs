@@ -125,9 +125,11 @@ impl Bus {
     /// not retried. A failure goes to the caller.
     pub async fn invoke<R: DeserializeOwned>(&self, message: impl Into<Outgoing>) -> Result<R, Failure> {
         let refused = |error| Failure::found(error, Class::Permanent);
-        let (route, delivery) = self.addressed(message.into()).map_err(refused)?;
+        let (route, mut delivery) = self.addressed(message.into()).map_err(refused)?;
         let home = self.0.directory.home(&self.0.site, None, route.ancillary, delivery.tenant()).await;
         let context = &self.0.main().at(&home.map_err(refused)?).await.map_err(refused)?;
+        context.unlock(vec![delivery.want_keys()], None).await;
+        let tenant = delivery.stored.tenant.clone();
         let Executed { mut effects, sent, reply, .. } =
             execute(context, &route, &mut vec![delivery], NodeId(0), &Arc::default()).await?;
         if sent.is_none() {
@@ -143,7 +145,7 @@ impl Bus {
         };
         context.committed(&steps, &sent);
         route.count_handled(&context.monitor);
-        decode_reply(reply.as_deref().unwrap_or(b"null")).map_err(refused)
+        decode_reply(context, tenant.as_deref(), reply.as_deref().unwrap_or(b"null")).await.map_err(refused)
     }
 
     /// Takes the app's lease of this name, unless it is held, here or on another node.
@@ -168,7 +170,7 @@ impl Bus {
     pub async fn close(self) {
         // A node's bus is closed by the node.
         if self.0.wiring.app.is_none() {
-            self.0.directory.close().await;
+            self.0.close().await;
         }
     }
 

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use tracing::Instrument;
 
 use crate::context::Context;
+use crate::keyring::Drafts;
 use crate::replies::PendingReply;
 use crate::telemetry::traces;
 use crate::tenants::{Site, relay};
@@ -109,7 +110,8 @@ impl Within<'_> {
         let letter = message.seal(self.context, false)?;
         let home = self.context.home_of(&letter).await.inspect_err(|error| self.count(error))?;
         let home = if letter.envelope.name == SEAL { self.context.site.clone() } else { home };
-        Ok(PendingReply::new(self.context, home, self.post_sealed(letter).await?))
+        let tenant = letter.envelope.tenant.clone();
+        Ok(PendingReply::new(self.context, home, tenant, self.post_sealed(letter).await?))
     }
 
     fn seal(&self, messages: impl IntoIterator<Item: Into<Outgoing>>, publish: bool) -> Result<Vec<Letter>> {
@@ -127,6 +129,9 @@ impl Within<'_> {
 
     async fn post(&mut self, mut letters: Vec<Letter>) -> Result<Vec<Sent>> {
         let span = traces::send(&mut letters);
+        let sealed =
+            Drafts::of_letters(&mut letters).seal(self.context, self.connection.as_deref_mut()).await;
+        sealed.inspect_err(|error| self.count(error))?;
         let sent = match self.connection.as_deref_mut() {
             Some(connection) => post_within(self.context, letters, connection).instrument(span.clone()).await,
             None => post_alone(self.context, letters).instrument(span.clone()).await,

@@ -8,6 +8,7 @@ mod cluster;
 mod database;
 mod exam;
 mod finding;
+mod keys;
 mod links;
 mod mending;
 mod stranded;
@@ -63,6 +64,7 @@ const CHECKS: &[Check] = checks! {
     "halted instances" 10 work::halted_instances;
     "stranded instances" 10 stranded::instances;
     "dead answers" 10 stranded::behind_dead_letters;
+    "keyring" 10 keys::overdue;
     "retention" 10 database::retention;
     "vacuum" 1 database::horizon;
     "bloat" 10 database::bloat;

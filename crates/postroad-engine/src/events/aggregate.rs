@@ -1,6 +1,6 @@
 //! Folding a stream into a state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use postroad_core::{Result, faults, limits};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::snapshots::Snapshots;
+use super::snapshots::{Basis, Snapshots};
 use super::{Event, EventReader, names};
 use crate::agents::commit;
 use crate::projections::PassedEvent;
@@ -103,27 +103,30 @@ impl EventReader<'_> {
         Ok(Box::pin(self.load(aggregate)).await?.0)
     }
 
-    /// Also returns the version of the snapshot, or `None` if this state must not become one.
+    /// Also returns what its snapshot needs, or `None` if this state must not become one.
     pub(super) async fn load<S: Default + Send + 'static>(
         mut self,
         aggregate: &Aggregate<S>,
-    ) -> Result<(Folded<S>, Option<u64>)> {
+    ) -> Result<(Folded<S>, Option<Basis>)> {
         limits::check_name("the aggregate", &aggregate.name)?;
         let restored = self.restore(aggregate).await?;
-        let mut folded = restored.unwrap_or_else(|| Folded { state: S::default(), version: self.after });
-        let mut saved = Some(folded.version);
+        let (mut folded, subjects) = restored
+            .unwrap_or_else(|| (Folded { state: S::default(), version: self.after }, BTreeSet::new()));
+        let mut saved = Some(Basis { version: folded.version, subjects });
         while let Some(event) = self.next().await? {
+            // Before it is read, since it may be erased in between.
+            saved.iter_mut().for_each(|basis| basis.add(event.keys.living().map(|subject| subject.name)));
             if let Err(error) = aggregate.evolve(&mut folded.state, &event) {
                 let key = skip_key(&event.stored.stream, event.version());
-                if self.document(&Folder::skips(""), &key).await?.is_none() {
+                if error.is_transient() || self.document(&Folder::skips(""), &key).await?.is_none() {
                     self.context.monitor.count_error(&error);
                     return Err(error);
                 }
                 // Later code may read it.
                 saved = None;
             }
-            folded.version = self.after;
         }
+        folded.version = self.after;
         Ok((folded, saved))
     }
 }

@@ -9,6 +9,7 @@ use postroad_core::{Counter, Error, Result, faults, limits, scope};
 
 use crate::agents::commit;
 use crate::context::Context;
+use crate::keyring::Drafts;
 use crate::projections::inline;
 use crate::steps::{CONFLICT_RERUNS, Output};
 use crate::tenants::relay;
@@ -83,6 +84,13 @@ pub(super) fn seal(
     appends.into_iter().map(seal).collect()
 }
 
+fn drafts(appends: &mut [Appending]) -> Drafts<'_> {
+    Drafts::of(appends.iter_mut().flat_map(|Appending { stream, facts, .. }| {
+        let tenant = stream.tenant.as_deref();
+        facts.iter_mut().map(move |fact| (tenant, &mut fact.body))
+    }))
+}
+
 fn stored(written: &[Written]) -> usize {
     written.iter().map(|written| written.stored.len()).sum()
 }
@@ -122,6 +130,7 @@ impl Step {
 
     pub(super) async fn append_sealed(&mut self, mut appends: Vec<Appending>) -> Result<Vec<Appended>> {
         let context = self.context.clone();
+        drafts(&mut appends).seal_or_erase(&context, self.within()).await?;
         let (work, output) = self.write().await?;
         let written = Box::pin(inline::append(&context, work, &mut appends, output)).await;
         let written = self.wrote(written).inspect_err(|error| context.monitor.count_error(error))?;
@@ -156,6 +165,7 @@ impl Within<'_> {
             if let Some(tenant) = &context.tenant {
                 context.directory.of_tenant(tenant).await?;
             }
+            drafts(&mut appends).seal(context, self.connection.as_deref_mut()).await?;
             let written = match self.connection.as_deref_mut() {
                 Some(connection) => {
                     context.timed("append", within(context, &mut appends, connection)).await?
@@ -180,6 +190,7 @@ async fn within(
         let (mut work, mut output) = (context.store.borrow(connection).await?, Output::default());
         let written = inline::append(context, &mut *work, appends, &mut output).await?;
         let letters = &mut output.effects.letters;
+        Drafts::of_letters(letters).seal_or_erase(context, Some(work.connection())).await?;
         relay::confine(context, letters);
         let mut sent = Vec::new();
         if !letters.is_empty() {

@@ -2,6 +2,7 @@
 
 use postroad_core::events::Written;
 use postroad_core::{Result, Timestamp, faults};
+use postroad_keyring::token;
 
 use super::{Aggregate, Append, Event};
 use crate::steps::CONFLICT_RERUNS;
@@ -60,7 +61,7 @@ impl Step {
         D: Into<Decision>,
     {
         for _ in 0..=CONFLICT_RERUNS {
-            let (mut folded, saved) = Box::pin(self.stream(stream).load(aggregate)).await?;
+            let (mut folded, mut saved) = Box::pin(self.stream(stream).load(aggregate)).await?;
             let Decision { events, messages } = match decide(&folded.state) {
                 Ok(decision) => decision.into(),
                 Err(refusal) => return Ok(Err(refusal)),
@@ -76,6 +77,7 @@ impl Step {
             let all =
                 Written { version: folded.version, at: Timestamp::default(), stored: (0..count).collect() };
             for stored in appends[0].events(&all) {
+                saved.iter_mut().for_each(|basis| basis.add(token::drafted_subjects(&stored.fact.body)));
                 aggregate.evolve(&mut folded.state, &Event::new(&self.context, stored)).map_err(|error| {
                     faults::INVALID_MESSAGE
                         .error(format!("the decision is not appended: {}", error.message()))

@@ -6,10 +6,12 @@ use std::time::SystemTime;
 
 use postroad_core::events::StoredEvent;
 use postroad_core::{Error, MessageId, Meta, Result, faults};
+use postroad_keyring::Keys;
 
 use super::Upcasters;
 use crate::Message;
 use crate::context::Context;
+use crate::keyring::unreadable;
 
 /// An event in a stream, with its envelope. [`Event::decode`] gives its content.
 #[derive(Clone)]
@@ -17,6 +19,8 @@ pub struct Event {
     pub(crate) stored: StoredEvent,
     /// Its reader has applied it before.
     pub(crate) replay: bool,
+    /// They are yet to be filled in when it is made.
+    pub(crate) keys: Keys,
     meta: OnceLock<Box<Meta>>,
     upcasters: Arc<Upcasters>,
 }
@@ -24,6 +28,7 @@ pub struct Event {
 impl Event {
     pub(crate) fn new(context: &Context, stored: StoredEvent) -> Self {
         Self {
+            keys: Keys::of(stored.stream.tenant.as_deref(), &stored.fact.body),
             stored,
             replay: false,
             meta: OnceLock::new(),
@@ -93,20 +98,29 @@ impl Event {
         if is_plain { Meta::JSON } else { self.meta().content_type() }
     }
 
-    /// The bytes that were appended.
+    /// The bytes that were appended, with what is encrypted as it is stored.
     pub fn body(&self) -> &[u8] {
         &self.stored.fact.body
     }
 
     /// Its content, through the app's upcasters, or `None` if it is of another type.
     pub fn decode<M: Message>(&self) -> Result<Option<M>> {
-        let decoded = self.upcasters.decode(self.name(), self.body(), self.content_type()).transpose();
-        decoded.map_err(|error| self.unreadable(format!("is not a valid {:?}: {error}", M::NAME)))
+        let decoded =
+            self.upcasters.decode(&self.keys, self.name(), self.body(), self.content_type()).transpose();
+        decoded.map_err(|error| {
+            let what = self.unreadable(format!("is not a valid {:?}", M::NAME));
+            unreadable(faults::EVENT_UNREADABLE, what.message(), &error)
+        })
     }
 
     /// The same, where its type is known.
     pub(crate) fn content<M: Message>(&self) -> Result<M> {
         self.decode()?.ok_or_else(|| self.unreadable(format!("is no {:?}", M::NAME)))
+    }
+
+    /// Whether it is wholly encrypted, and its subject has been erased.
+    pub(crate) fn is_erased(&self) -> bool {
+        self.keys.erased(self.body()).is_some()
     }
 
     /// Its type's name, and each that it can be upcast to.

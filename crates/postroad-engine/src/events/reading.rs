@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 use std::vec::IntoIter;
 
+use postroad_core::Counter;
 use postroad_core::events::{StoredEvent, Stream};
 use postroad_core::store::{EventWork, Folder, Key, StreamPage, Tip};
 use postroad_core::{Error, Result, Timestamp, faults, limits};
@@ -79,7 +80,7 @@ pub struct EventReader<'a> {
     pub(super) stream: Option<Stream>,
     pub(super) after: u64,
     pub(super) as_of: Option<Timestamp>,
-    page: IntoIter<StoredEvent>,
+    page: IntoIter<Event>,
     /// The last version or position that there was.
     pub(super) end: Option<u64>,
 }
@@ -122,13 +123,13 @@ impl EventReader<'_> {
     }
 
     /// Returns `None` once it has given every event that had committed when it began. A later call looks again.
-    /// After an error it can be called again, and misses nothing.
+    /// After an error it can be called again, and misses nothing. It skips the wholly encrypted events of erased
+    /// subjects.
     pub async fn next(&mut self) -> Result<Option<Event>> {
         loop {
-            let Some(stored) = self.page.next() else {
+            let Some(event) = self.page.next() else {
                 if self.end.is_none_or(|end| self.after < end) {
-                    let page = Box::pin(self.read()).await;
-                    self.page = page.inspect_err(|error| self.note(error))?.into_iter();
+                    Box::pin(self.turn_page()).await?;
                 }
                 if self.page.len() == 0 {
                     self.end = None;
@@ -136,6 +137,7 @@ impl EventReader<'_> {
                 }
                 continue;
             };
+            let stored = &event.stored;
             let is_late = self.as_of.is_some_and(|as_of| stored.at > as_of);
             if self.stream.is_some() && is_late {
                 (self.page, self.end) = (IntoIter::default(), None);
@@ -143,7 +145,10 @@ impl EventReader<'_> {
             }
             self.after = if self.stream.is_some() { stored.version } else { stored.position.unwrap_or(0) };
             if !is_late && (self.context.tenant.is_none() || self.context.tenant == stored.stream.tenant) {
-                return Ok(Some(Event::new(&self.context, stored)));
+                if !event.is_erased() {
+                    return Ok(Some(event));
+                }
+                self.context.monitor.count(Counter::EventsErased, 1);
             }
         }
     }
@@ -166,8 +171,17 @@ impl EventReader<'_> {
         Some(&mut **self.step.as_mut()?.transaction().as_mut()?)
     }
 
+    async fn turn_page(&mut self) -> Result<()> {
+        let (context, page) =
+            (self.context.clone(), self.read().await.inspect_err(|error| self.note(error))?);
+        let mut events = Vec::from_iter(page.into_iter().map(|stored| Event::new(&context, stored)));
+        context.unlock_events(&mut events, self.step.as_mut().and_then(|step| step.within())).await;
+        self.page = events.into_iter();
+        Ok(())
+    }
+
     /// Reads the next page, and notes the end.
-    pub(super) async fn read(&mut self) -> Result<Vec<StoredEvent>> {
+    async fn read(&mut self) -> Result<Vec<StoredEvent>> {
         let (context, after) = (self.context.current().await?, self.after);
         let Some(stream) = self.stream.clone() else {
             let end = match self.end {
@@ -200,7 +214,7 @@ impl EventReader<'_> {
     /// Goes on from a version, and returns whether the stream has come that far.
     pub(super) async fn leap(&mut self, version: u64) -> Result<bool> {
         self.after = version;
-        self.page = self.read().await.inspect_err(|error| self.note(error))?.into_iter();
+        self.turn_page().await?;
         let is_there = self.end.is_some_and(|end| end >= version);
         if !is_there {
             (self.after, self.end) = (0, None);

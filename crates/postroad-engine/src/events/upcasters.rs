@@ -5,11 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use postroad_core::BoxError;
+use postroad_keyring::Keys;
 
+use crate::messages::{decode_body, encode_body};
 use crate::steps::panic_text;
 use crate::{Codec, Message};
 
-type Cast = dyn Fn(&[u8], &str) -> Result<Vec<u8>, BoxError> + Send + Sync;
+type Cast = dyn Fn(&Keys, &[u8], &str) -> Result<Vec<u8>, BoxError> + Send + Sync;
 
 #[derive(Clone)]
 struct Upcaster {
@@ -30,8 +32,8 @@ pub(crate) fn names<M: Message>() -> impl Iterator<Item = &'static str> {
 
 impl Upcasters {
     pub fn add<Old: Message, New: Message>(&mut self, upcast: impl Fn(Old) -> New + Send + Sync + 'static) {
-        let cast: Arc<Cast> = Arc::new(move |body, content_type| {
-            New::Codec::encode(&upcast(Old::Codec::decode(body, content_type)?))
+        let cast: Arc<Cast> = Arc::new(move |keys, body, content_type| {
+            encode_body(&upcast(decode_body(keys, body, content_type)?))
         });
         let (to, content_type) = (New::NAME, New::Codec::CONTENT_TYPE);
         self.0.extend(names::<Old>().map(|from| Upcaster { from, to, content_type, cast: cast.clone() }));
@@ -49,6 +51,7 @@ impl Upcasters {
     /// Returns `None` for an event of another type.
     pub fn decode<'a, M: Message>(
         &self,
+        keys: &Keys,
         mut name: &'a str,
         body: &[u8],
         mut content_type: &'a str,
@@ -58,10 +61,10 @@ impl Upcasters {
             let mut body = Cow::Borrowed(body);
             for _ in 0..casts {
                 let Some(upcaster) = self.of(name) else { break };
-                body = (upcaster.cast)(&body, content_type)?.into();
+                body = (upcaster.cast)(keys, &body, content_type)?.into();
                 (name, content_type) = (upcaster.to, upcaster.content_type);
             }
-            M::Codec::decode(&body, content_type)
+            decode_body(keys, &body, content_type)
         });
         Some(
             catch_unwind(decode)

@@ -9,6 +9,8 @@ use std::fmt;
 use postroad_core::store::{Status, Withdrawal};
 use postroad_core::{CallTerms, Destination, Lane, MessageId, Notice, Unanswered, faults, limits};
 
+use postroad_core::Error;
+use postroad_keyring::Keys;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
@@ -17,6 +19,8 @@ use super::content::Packet;
 use super::definition::Logic;
 use super::progress::{Addressee, MadeCall, Stage};
 use crate::Outgoing;
+use crate::keyring::unreadable;
+use crate::messages::decode_json;
 
 /// Why a call has no reply: it was dead-lettered, expired or removed, or it started an instance that failed.
 #[derive(Clone, Debug)]
@@ -234,8 +238,7 @@ impl<'a> Turn<'a> {
     pub(super) fn abandon(&mut self, why: &str) {
         for call in std::mem::take(&mut self.instance.progress.calls).iter().rev() {
             if let Some(undo) = &call.undo {
-                let body = String::from_utf8_lossy(&undo.content.bytes().1).into_owned();
-                let text = format!("gave up the undo {} {body}", undo.content.name);
+                let text = format!("gave up the undo {} {}", undo.content.name, undo.content.shown());
                 self.note(limits::error_text(&text), Some(call.undo_id()));
             }
         }
@@ -248,9 +251,11 @@ impl<'a> Turn<'a> {
     }
 }
 
-/// A reply as an `R`. Whoever expects `()` does not care what it is. The error completes a sentence about the call.
-pub(super) fn read_reply<R: DeserializeOwned + 'static>(reply: &RawValue) -> Result<R, String> {
+/// A reply as an `R`, with the keys of the present scope. Whoever expects `()` does not care what it is. The error
+/// completes a sentence about the call.
+pub(super) fn read_reply<R: DeserializeOwned + 'static>(reply: &RawValue) -> Result<R, Error> {
     let json = if TypeId::of::<R>() == TypeId::of::<()>() { "null" } else { reply.get() };
-    serde_json::from_str(json)
-        .map_err(|error| format!("has a reply that is not a {}: {error}", type_name::<R>()))
+    decode_json(&Keys::current(), json.as_bytes()).map_err(|error| {
+        unreadable(faults::UNDECODABLE, format!("has a reply that is not a {}", type_name::<R>()), &error)
+    })
 }

@@ -1,10 +1,12 @@
 //! Messages as an instance keeps them, inside its JSON. These are stored formats.
 
 use postroad_core::{Destination, Envelope, Letter, MessageId, Meta, Priority};
+use postroad_keyring::{Keys, token};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use crate::messages::decode_body;
 use crate::{Codec, Message};
 
 /// A message's type and body.
@@ -47,17 +49,30 @@ impl Content {
         }
     }
 
+    /// Its body, if that is JSON.
+    pub fn json(&self) -> Option<&RawValue> {
+        if let Body::Json(json) = &self.body { Some(json) } else { None }
+    }
+
+    /// Its body for an error or a note, which shows no ciphertext.
+    pub fn shown(&self) -> String {
+        String::from_utf8_lossy(&token::masked(&self.bytes().1)).into_owned()
+    }
+
+    /// With the keys of the present scope.
     pub fn decode<M: Message>(&self) -> Result<M, String> {
         let (content_type, bytes) = self.bytes();
-        M::Codec::decode(&bytes, content_type)
+        decode_body(&Keys::current(), &bytes, content_type)
             .map_err(|error| format!("the journal's {:?} is not a valid {:?}: {error}", self.name, M::NAME))
     }
 
-    /// Whether two bodies say the same, leaving aside fields that only one of them has.
+    /// Whether two bodies say the same, leaving aside fields that only one of them has. Encrypted values agree
+    /// if their subjects do, since one may have been erased.
     pub fn agrees_with(&self, other: &Self) -> bool {
         match (&self.body, &other.body) {
             (Body::Json(a), Body::Json(b)) if a.get() != b.get() => {
-                let value = |json: &RawValue| serde_json::from_str(json.get()).ok();
+                let value =
+                    |json: &RawValue| serde_json::from_slice(&token::masked(json.get().as_bytes())).ok();
                 value(a).zip(value(b)).is_some_and(|(a, b)| agree(&a, &b))
             }
             _ => self.bytes() == other.bytes(),

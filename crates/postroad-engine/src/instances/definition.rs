@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use postroad_core::store::{InstanceKind, Record, Status};
 use postroad_core::{BoxError, Error, Lookup, Notice, faults};
+use postroad_keyring::Keys;
 
+use super::journal::Entry;
 use super::progress::Progress;
 use super::{Stray, sagas, workflows};
 use crate::context::Context;
+use crate::keyring::unreadable;
 use crate::steps::decode;
 use crate::{Delivery, Message, Policy, Result};
 
@@ -34,7 +37,7 @@ pub enum NotFound {
 
 type Mapping = Arc<dyn Fn(&Delivery) -> Result<Vec<Lookup>> + Send + Sync>;
 pub(super) type StrayHandler = Arc<dyn Fn(&mut Stray<'_>) -> Result + Send + Sync>;
-pub(super) type Upgrade = Arc<dyn Fn(&str) -> Result<String, BoxError> + Send + Sync>;
+pub(super) type Upgrade = Arc<dyn Fn(&Keys, &str) -> Result<String, BoxError> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Definition {
@@ -48,7 +51,7 @@ pub(crate) struct Definition {
     /// By the version that each reads.
     pub(super) upgrades: BTreeMap<u32, Upgrade>,
     /// Fails if a state of this version is not one of its type.
-    pub(super) reads_state: fn(&Record, &str) -> Result<(), Error>,
+    pub(super) reads_state: fn(&Record, &Keys, &str) -> Result<(), Error>,
     pub(super) retention: Retention,
     pub(super) patience: Duration,
     pub(super) not_found: NotFound,
@@ -112,7 +115,7 @@ impl Definition {
             logic,
             version: 1,
             upgrades: BTreeMap::new(),
-            reads_state: |_, _| Ok(()),
+            reads_state: |_, _, _| Ok(()),
             retention: Retention::For(Duration::from_secs(7 * 86_400)),
             patience: Duration::from_secs(3600),
             not_found: NotFound::DeadLetter,
@@ -142,13 +145,16 @@ impl Definition {
     }
 
     /// An instance's state, of the version `version`, as this build's version of it.
-    pub(super) fn upgraded(&self, record: &Record, version: u32) -> Result<String, Error> {
+    pub(super) fn upgraded(&self, record: &Record, keys: &Keys, version: u32) -> Result<String, Error> {
         self.knows(record, version)?;
         (version..self.version).try_fold(record.state.clone(), |state, from| {
             let upgrade = self.upgrades.get(&from).ok_or_else(|| "there is no upgrade from it".into());
-            upgrade.and_then(|upgrade| upgrade(&state)).map_err(|error: BoxError| {
-                faults::STATE_UNREADABLE
-                    .error(format!("the state of {} cannot leave version {from}: {error}", record.id))
+            upgrade.and_then(|upgrade| upgrade(keys, &state)).map_err(|error: BoxError| {
+                unreadable(
+                    faults::STATE_UNREADABLE,
+                    format!("the state of {} cannot leave version {from}", record.id),
+                    &error,
+                )
             })
         })
     }
@@ -160,15 +166,19 @@ impl Definition {
         match &self.logic {
             // Its logic gets nothing more.
             _ if !matches!(record.status, Status::Running | Status::Parked) => Ok(()),
-            Logic::Saga(_) => (self.reads_state)(record, &self.upgraded(record, progress.version)?),
+            Logic::Saga(_) => {
+                let keys = context.keys(record.tenant.as_deref(), &[record.state.as_bytes()]).await;
+                (self.reads_state)(record, &keys, &self.upgraded(record, &keys, progress.version)?)
+            }
             Logic::Workflow(code) => {
                 let entries = progress.journal.read(record, &*context.store).await?;
-                let run = workflows::Run::new(
+                let mut run = workflows::Run::new(
                     record.id,
                     record.tenant.clone(),
                     &self.inputs,
                     context.entropy.clone(),
                 );
+                run.unlock(context, entries.iter().filter_map(Entry::json).collect()).await;
                 code.rehearse(run, entries)
             }
             Logic::Schedule => super::ScheduleReport::of(record).map(drop),

@@ -6,11 +6,14 @@ use std::time::{Duration, SystemTime};
 
 use postroad_core::store::{Record, Status};
 use postroad_core::{Fault, InstanceId, Lookup, Notice, Result, after, faults};
+use postroad_keyring::Keys;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until};
 
 use super::Definition;
 use super::progress::Progress;
+use crate::keyring::unreadable;
+use crate::messages::decode_json;
 use crate::{Bus, Outgoing};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -60,7 +63,9 @@ impl Instance {
         let record = found.record(sought).filter(|record| record.definition == name);
         let record =
             record.filter(|record| id.is_none() || self.tenant.is_none() || record.tenant == self.tenant);
-        record.map(|record| Ok(Snapshot::new(record, &Progress::of(record)?, definition))).transpose()
+        let Some(record) = record else { return Ok(None) };
+        let progress = Progress::of(record)?;
+        Ok(Some(Snapshot::new(record, &progress, &context.keys_of(record, &progress).await, definition)))
     }
 
     /// Its state. In the app that defines it, an older version is upgraded first.
@@ -118,11 +123,17 @@ pub struct Snapshot {
     result: Option<String>,
     error: Option<String>,
     no_return: bool,
+    keys: Keys,
 }
 
 impl Snapshot {
-    pub(super) fn new(record: &Record, progress: &Progress, definition: Option<&Definition>) -> Self {
-        let state = definition.map(|definition| definition.upgraded(record, progress.version));
+    pub(super) fn new(
+        record: &Record,
+        progress: &Progress,
+        keys: &Keys,
+        definition: Option<&Definition>,
+    ) -> Self {
+        let state = definition.map(|definition| definition.upgraded(record, keys, progress.version));
         let state = state.unwrap_or_else(|| Ok(record.state.clone()));
         let error =
             Vec::from_iter([&progress.error, &progress.obstacle].into_iter().flatten().map(String::as_str));
@@ -132,6 +143,7 @@ impl Snapshot {
             result: progress.result.as_ref().map(|result| result.get().into()),
             error: (!error.is_empty()).then(|| error.join("; then ")),
             no_return: progress.no_return,
+            keys: keys.clone(),
         }
     }
 
@@ -186,10 +198,9 @@ impl Snapshot {
     }
 
     fn read<T: DeserializeOwned>(&self, what: &str, json: &str) -> Result<T> {
-        serde_json::from_str(json).map_err(|error| {
-            let expected = std::any::type_name::<T>();
-            faults::STATE_UNREADABLE
-                .error(format!("the {what} of {} is not a {expected}: {error}", self.id()))
+        decode_json(&self.keys, json.as_bytes()).map_err(|error| {
+            let what = format!("the {what} of {} is not a {}", self.id(), std::any::type_name::<T>());
+            unreadable(faults::STATE_UNREADABLE, what, &error)
         })
     }
 }

@@ -2,10 +2,12 @@
 
 use postroad_core::store::{Changes, Record, Status};
 use postroad_core::{InstanceId, Result, Timestamp, faults, limits};
+use postroad_keyring::Keys;
 
 use super::Definition;
 use super::progress::Progress;
 use super::workflows::Run;
+use crate::context::Context;
 
 pub(super) struct Opened {
     /// Its `progress` is stale until it is written.
@@ -17,6 +19,8 @@ pub(super) struct Opened {
     pub changed: bool,
     /// A workflow's code, where it stands.
     pub run: Option<Run>,
+    /// Those of its state and its result, once it is about to have a turn.
+    pub keys: Keys,
 }
 
 impl Opened {
@@ -34,7 +38,14 @@ impl Opened {
             state: "null".into(),
             progress: String::new(),
         };
-        Self { record, progress: Progress::new(definition.version), stored: None, changed: false, run: None }
+        Self {
+            record,
+            progress: Progress::new(definition.version),
+            stored: None,
+            changed: false,
+            run: None,
+            keys: Keys::default(),
+        }
     }
 
     pub fn open(record: Record) -> Result<Self> {
@@ -44,6 +55,7 @@ impl Opened {
             record,
             changed: false,
             run: None,
+            keys: Keys::default(),
         })
     }
 
@@ -56,7 +68,14 @@ impl Opened {
         let mut progress = Progress::salvaged(&record.progress, definition.version);
         progress.error = Some(limits::error_text(damage.message()));
         let record = Record { status: Status::Failed, ..record };
-        Ok(Self { progress, stored: Some(record.stamp), record, changed: false, run: None })
+        Ok(Self {
+            progress,
+            stored: Some(record.stamp),
+            record,
+            changed: false,
+            run: None,
+            keys: Keys::default(),
+        })
     }
 
     /// Whether its logic still gets what comes for it.
@@ -80,5 +99,13 @@ impl Opened {
         (record.progress, record.stamp) = (json, stamp);
         changes.records.push((stored, record));
         Ok(())
+    }
+}
+
+impl Context {
+    /// The keys of an instance's state and its result.
+    pub(super) async fn keys_of(&self, record: &Record, progress: &Progress) -> Keys {
+        let result = progress.result.as_ref().map_or("", |result| result.get());
+        self.keys(record.tenant.as_deref(), &[record.state.as_bytes(), result.as_bytes()]).await
     }
 }

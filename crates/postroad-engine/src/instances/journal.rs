@@ -54,6 +54,28 @@ pub(crate) enum Act {
     NoReturn,
 }
 
+impl Event {
+    /// What the code reads of it.
+    pub fn json(&self) -> Option<&RawValue> {
+        match self {
+            Self::Started(content) | Self::Received(content) => content.json(),
+            Self::Replied { reply, .. } => Some(reply),
+            Self::Failed { .. } | Self::Woke { .. } => None,
+        }
+    }
+}
+
+impl Entry {
+    /// What the code reads of it in a replay.
+    pub fn json(&self) -> Option<&RawValue> {
+        match self {
+            Self::Event(_, event) => event.json(),
+            Self::Act(Act::Record(json)) => Some(json),
+            Self::Act(_) | Self::Note(..) => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Journal {

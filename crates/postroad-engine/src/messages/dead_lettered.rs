@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use postroad_core::store::History;
 use postroad_core::{DEAD_LETTERED, MessageId};
+use postroad_keyring::Keys;
 use serde::{Deserialize, Serialize};
 
 use crate::instances::Content;
@@ -32,6 +33,8 @@ pub struct DeadLettered {
     pub fault: u32,
     pub error: String,
     content: Option<Content>,
+    #[serde(skip, default = "Keys::current")]
+    keys: Keys,
 }
 
 impl Message for DeadLettered {
@@ -60,16 +63,18 @@ impl DeadLettered {
             fault,
             error,
             content: (delivery.body().len() <= BODY_BYTES).then(content),
+            keys: Keys::default(),
         }
     }
 
     /// The dead message, if it is an `M`, can be read, and is no larger than 1 MiB.
     pub fn message<M: Message>(&self) -> Option<M> {
         let is_one = M::NAME == self.name || M::FORMERLY.contains(&self.name.as_str());
-        self.content.as_ref().filter(|_| is_one)?.decode().ok()
+        let content = self.content.as_ref().filter(|_| is_one)?;
+        self.keys.enter(|| content.decode().ok()).0
     }
 
-    /// Its bytes, if they are no more than 1 MiB.
+    /// Its bytes as they are stored, if they are no more than 1 MiB.
     pub fn body(&self) -> Option<Vec<u8>> {
         self.content.as_ref().map(|content| content.bytes().1)
     }

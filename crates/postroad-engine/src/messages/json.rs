@@ -16,7 +16,7 @@ impl<M: Serialize + DeserializeOwned> Codec<M> for Json {
     const CONTENT_TYPE: &'static str = Meta::JSON;
 
     fn encode(message: &M) -> Result<Vec<u8>, BoxError> {
-        Json::write(message)
+        Json::checked(message)
     }
 
     fn decode(body: &[u8], _: &str) -> Result<M, BoxError> {
@@ -25,7 +25,12 @@ impl<M: Serialize + DeserializeOwned> Codec<M> for Json {
 }
 
 impl Json {
+    /// Its protected fields are drafts.
     pub(crate) fn write(value: &impl Serialize) -> Result<Vec<u8>, BoxError> {
+        postroad_keyring::scope::writing(|| Self::checked(value)).0
+    }
+
+    fn checked(value: &impl Serialize) -> Result<Vec<u8>, BoxError> {
         let json = serde_json::to_vec(value)?;
         // serde_json writes NaN and the infinities as null, without a word.
         if json.windows(4).any(|window| window == b"null") {

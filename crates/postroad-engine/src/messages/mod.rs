@@ -1,10 +1,12 @@
 //! Messages, and how they become bytes.
 
+mod coding;
 mod dead_lettered;
 mod json;
 mod outgoing;
 mod template;
 
+pub(crate) use coding::{decode_body, decode_json, encode_body};
 pub use dead_lettered::DeadLettered;
 pub use json::Json;
 pub use outgoing::Outgoing;
@@ -33,11 +35,19 @@ pub trait Message: Sized + Send + 'static {
     /// The queue that it is sent to and handled on, unless the app routes it.
     const QUEUE: Option<&'static str> = None;
 
+    /// Whether its whole body is encrypted, under the key of its [subject](Self::subject).
+    const ENCRYPTED: bool = false;
+
     /// How its body is written and read.
     type Codec: Codec<Self>;
 
     /// Messages of one key on one queue are handled one at a time, in the order they were sent.
     fn key(&self) -> Option<String> {
+        None
+    }
+
+    /// Whom it is about. A [`Protected`](crate::Protected) field of another subject is then refused.
+    fn subject(&self) -> Option<String> {
         None
     }
 }

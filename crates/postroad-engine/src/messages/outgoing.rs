@@ -10,6 +10,7 @@ use postroad_core::{
     Destination, Due, Envelope, Letter, Lookup, MessageId, Meta, Notice, Priority, Result, Unique, faults,
     limits,
 };
+use postroad_keyring::token;
 
 use super::{Codec, Json, Message};
 use crate::context::Context;
@@ -50,10 +51,11 @@ impl<M: Message> From<M> for Outgoing {
 
 impl Outgoing {
     pub fn new<M: Message>(message: &M) -> Self {
-        let body = M::Codec::encode(message).map_err(|error| error.to_string());
+        let body = super::encode_body(message).map_err(|error| error.to_string());
         let raw = Self::raw(M::NAME, M::Codec::CONTENT_TYPE, Vec::new());
         let formerly = M::FORMERLY.iter().map(|name| (*name).into()).collect();
-        Self { formerly, type_queue: M::QUEUE.map(Into::into), key: message.key(), body, ..raw }
+        let plain = Self { formerly, type_queue: M::QUEUE.map(Into::into), key: message.key(), body, ..raw };
+        if M::ENCRYPTED { plain.encrypt(message.subject().unwrap_or_default()) } else { plain }
     }
 
     /// A message of the type `name` whose body is already JSON. Its handler gets exactly these bytes.
@@ -133,6 +135,24 @@ impl Outgoing {
     /// The tenant that it belongs to. Keys and ids are scoped by tenant, and follow-ups inherit it.
     pub fn tenant(self, tenant: impl Into<String>) -> Self {
         Self { tenant: Some(tenant.into()), ..self }
+    }
+
+    /// Encrypts its whole body under the key of a subject, unless it is so encrypted already. Once that subject is
+    /// erased, a message is removed unhandled, and an event is skipped.
+    pub fn encrypt(mut self, subject: impl Into<String>) -> Self {
+        let subject = subject.into();
+        self.body = self.body.and_then(|body| {
+            limits::check_text("its subject", &subject).map_err(|error| error.message().to_owned())?;
+            if token::whole(&body).is_some() {
+                return Ok(body);
+            }
+            let content_type = self.meta.content_type.take().unwrap_or(Meta::JSON.into());
+            match content_type.contains('\n') {
+                true => Err("its content type has a line break".into()),
+                false => Ok(token::draft_whole(&subject, &content_type, &zeroize::Zeroizing::new(body))),
+            }
+        });
+        self
     }
 
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {

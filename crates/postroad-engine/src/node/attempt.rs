@@ -176,16 +176,10 @@ impl Worker {
         let has_expired =
             |delivery: &Delivery| delivery.stored.expires.is_some_and(|expires| expires <= time.now());
         if deliveries.iter().any(has_expired) {
-            let [first] = &deliveries[..] else { return Verdict::Settled(Fate::Split) };
-            let mut effects =
-                Effects { outcomes: vec![(receipts[0], Outcome::Removed("expired"))], ..Effects::default() };
-            tell_of_failure(
-                first,
-                "expired before it was handled".into(),
-                first.may_have_run(),
-                &mut effects,
-            );
-            return Verdict::Pending(effects);
+            return remove(&receipts, deliveries, "expired", "expired before it was handled");
+        }
+        if let Some(verdict) = self.unlock(&route, &receipts, deliveries).await {
+            return verdict;
         }
         if pass.is_none() && refusal.is_none() && !route.limits.is_empty() {
             match self.permits(&mut tickets[0], &deliveries[0]) {
@@ -198,6 +192,9 @@ impl Worker {
             let granted = context.permits.needs(&route.limits, &deliveries[0]).ok();
             if let Err(error) = Box::pin(self.end_waits(&receipts, deliveries)).await {
                 return self.not_started(&error, trial);
+            }
+            if let Some(verdict) = self.unlock(&route, &receipts, deliveries).await {
+                return verdict;
             }
             // Its latest body may have another value.
             if context.permits.needs(&route.limits, &deliveries[0]).ok() != granted {
@@ -270,6 +267,22 @@ impl Worker {
                 self.failed(&route, &receipts, deliveries, &failure, time.now())
             }
         }
+    }
+
+    /// Fetches the keys of the messages, unless they are only passed on. One that has been erased ends here.
+    async fn unlock(
+        &self,
+        route: &Route,
+        receipts: &[Receipt],
+        deliveries: &mut [Delivery],
+    ) -> Option<Verdict> {
+        if route.relays || relay::is_parcel(&route.address) {
+            return None;
+        }
+        let wanted = deliveries.iter_mut().map(Delivery::want_keys).filter(|keys| !keys.is_empty());
+        self.context.unlock(Vec::from_iter(wanted), None).await;
+        let is_erased = deliveries.iter().any(|delivery| delivery.keys.erased(delivery.body()).is_some());
+        is_erased.then(|| remove(receipts, deliveries, "erased", "was erased before it was handled"))
     }
 
     /// Has messages relayed that belong in another store. Returns `None` if they are at home.
@@ -393,6 +406,15 @@ impl Worker {
         }
         Verdict::Pending(effects)
     }
+}
+
+/// Removes a message unhandled, once it is no longer in a batch.
+fn remove(receipts: &[Receipt], deliveries: &[Delivery], reason: &'static str, why: &str) -> Verdict {
+    let [only] = deliveries else { return Verdict::Settled(Fate::Split) };
+    let mut effects =
+        Effects { outcomes: vec![(receipts[0], Outcome::Removed(reason))], ..Effects::default() };
+    tell_of_failure(only, why.into(), only.may_have_run(), &mut effects);
+    Verdict::Pending(effects)
 }
 
 /// Whether it may say something about what the handler depends on.

@@ -138,6 +138,12 @@ impl Worker {
                 Fate::KeyHeld
             }
             Some(Outcome::Removed("withdrawn" | "cancelled" | "late")) => Fate::Removed,
+            Some(Outcome::Removed("erased")) => {
+                let why =
+                    format!("{name:?} {id} on queue {queue:?} is removed, since its subject has been erased");
+                monitor.report(name, &faults::SUBJECT_ERASED.error(why));
+                Fate::Removed
+            }
             Some(Outcome::Removed(_)) => {
                 monitor.report(
                     name,

@@ -235,6 +235,7 @@ impl Fetcher {
                 self.orders = (page.orders, if page.reset { -1 } else { self.orders.1 });
                 if page.reset {
                     self.at.survey = now;
+                    context.vault.forget();
                 }
                 // A lane stays unread while another node has its rows locked; do not spin on it.
                 let queues = page.paused.iter().map(|queue| (queue.clone(), true, None)).collect();

@@ -150,7 +150,7 @@ impl Node {
                 Err(error) => context.monitor.report("", error),
             }
             if context.probe.is_none() {
-                context.directory.close().await;
+                context.close().await;
             }
             epitaph.write(result);
         });

@@ -78,6 +78,7 @@ pub(super) async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<
                     transports::listen(context, inlet.clone())
                 }));
             }
+            dispatcher.in_background(kept(context, "the keeper of keys", crate::keyring::tend));
             dispatcher.in_background(kept(context, "the sweeper of gauges", gauges::gauge));
             dispatcher.in_background(kept(context, "the keeper of stores", move |main| {
                 keeper::keep(main, host.clone())

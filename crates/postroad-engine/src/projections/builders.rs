@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use postroad_core::readers::ReaderKind;
+use postroad_keyring::token;
 
 use super::definition::Start;
 use super::handler::{Erased, sealed};
@@ -164,6 +165,7 @@ impl Reader {
             for event in events {
                 let message =
                     Outgoing::from(event.content::<E>()?).key(event.stream()).following(event, |_| true);
+                let message = token::whole_subject(event.body()).into_iter().fold(message, Outgoing::encrypt);
                 match queue {
                     Some(queue) => fold.send(message.queue(queue)),
                     None => fold.publish(message),

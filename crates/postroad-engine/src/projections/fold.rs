@@ -7,6 +7,7 @@ use std::pin::Pin;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, MaybeDone};
+use postroad_core::Counter;
 use postroad_core::readers::ReaderRecord;
 use postroad_core::store::{EventWork, Transaction};
 use postroad_core::{Error, Result, after, faults, scope};
@@ -14,6 +15,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Definition;
 use crate::context::Context;
+use crate::keyring::UNREADABLE;
 use crate::steps::{Output, connection_of, panic_text};
 use crate::{Event, Failure, Outgoing};
 
@@ -149,12 +151,14 @@ impl Failed {
 
 /// Whether an error is none of the events' doing, and trying again is all that it takes.
 pub(super) fn passes(error: &Error) -> bool {
-    error.is_outage() || [faults::CONFLICT, faults::LEASE_LOST].contains(&error.fault())
+    error.is_outage()
+        || [faults::CONFLICT, faults::LEASE_LOST, faults::KEYS_UNAVAILABLE].contains(&error.fault())
 }
 
 fn named(failure: &Failure) -> Error {
-    let own =
-        failure.downcast_ref::<Error>().filter(|error| passes(error) || error.is(faults::EVENT_UNREADABLE));
+    let own = failure.downcast_ref::<Error>().filter(|error| {
+        passes(error) || error.is(faults::EVENT_UNREADABLE) || UNREADABLE.contains(&error.fault())
+    });
     match (own, failure.reported_outage()) {
         (Some(error), _) => error.fault().error(error.message()),
         _ if failure.is_conflict() => faults::CONFLICT.error(failure.text()),
@@ -182,13 +186,18 @@ impl<'a> Pass<'a> {
     ) -> Result<usize, Failed> {
         let mut done = 0;
         while let Some(first) = events.get(done) {
+            if first.is_erased() {
+                self.context.monitor.count(Counter::EventsErased, 1);
+                done += 1;
+                continue;
+            }
             let place = self.definition.handler_of(first).unwrap_or_default();
             let is_alike = |event: &&Event| {
-                event.replay == first.replay
+                (event.replay == first.replay && !event.is_erased())
                     && (event.name() == first.name() || self.definition.handler_of(event) == Some(place))
             };
             let count = if self.definition.handlers[place].batch {
-                events[done..].iter().take_while(is_alike).count()
+                1 + events[done + 1..].iter().take_while(is_alike).count()
             } else {
                 1
             };

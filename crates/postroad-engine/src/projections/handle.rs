@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout_at};
 
 use super::definition::noun;
+use super::erased::GAP;
 use super::{PassedEvent, ProjectionStatus, passed, records, statuses, view};
 use crate::Bus;
 use crate::context::Context;
@@ -99,8 +100,9 @@ impl ProjectionHandle {
     pub async fn get<V: DeserializeOwned>(&self, key: &str) -> Result<Option<V>> {
         limits::check_text("the document's key", key)?;
         let key = self.key(key.into());
-        let found = Box::pin(self.read(&key, 1)).await?;
-        found.iter().find(|(found, _)| *found == key).map(|(key, body)| view::document(key, body)).transpose()
+        let mut found = Box::pin(self.read(&key, 1)).await?;
+        found.retain(|(found, body)| *found == key && body != GAP);
+        Ok(self.decode(found).await?.pop().map(|(_, document)| document))
     }
 
     /// A page of a view's documents with their keys, for the tenant of the bus, in the order of the keys' bytes.
@@ -112,10 +114,28 @@ impl ProjectionHandle {
     ) -> Result<Vec<(String, V)>> {
         after.iter().try_for_each(|key| limits::check_text("the document's key", key))?;
         // No key has a NUL, so this is the next that there can be.
-        let from = self.key(after.map(|key| format!("{key}\u{1}")).unwrap_or_default());
-        let page = Box::pin(self.read(&from, limit.clamp(1, LARGEST_PAGE))).await?.into_iter().take(limit);
-        let own = page.take_while(|((tenant, _), _)| *tenant == from.0);
-        own.map(|(key, body)| view::document(&key, &body).map(|document| (key.1, document))).collect()
+        let next = |key: &str| format!("{key}\u{1}");
+        let mut from = self.key(after.map(next).unwrap_or_default());
+        loop {
+            let mut page = Box::pin(self.read(&from, limit.clamp(1, LARGEST_PAGE))).await?;
+            page.truncate(limit);
+            page.retain(|((tenant, _), _)| *tenant == from.0);
+            let Some(((_, last), _)) = page.last() else { return Ok(Vec::new()) };
+            from.1 = next(last);
+            page.retain(|(_, body)| body != GAP);
+            if !page.is_empty() {
+                return self.decode(page).await;
+            }
+        }
+    }
+
+    async fn decode<V: DeserializeOwned>(&self, page: Vec<(Key, String)>) -> Result<Vec<(String, V)>> {
+        let mut keys = Vec::from_iter(page.iter().map(|(key, body)| view::keys_of(key, body)));
+        self.bus.0.unlock(keys.iter_mut().collect(), None).await;
+        let read = |((key, body), keys): ((Key, String), _)| {
+            view::document(&key, &keys, &body).map(|it| (key.1, it))
+        };
+        page.into_iter().zip(keys).map(read).collect()
     }
 
     fn key(&self, key: String) -> Key {

@@ -90,6 +90,7 @@ pub(crate) async fn append(
         let events = taken.into_iter().flat_map(|place| appends[place].events(&written[place]));
         let mut events = Vec::from_iter(events.map(|stored| Event::new(context, stored)));
         events.retain(|event| definition.handler_of(event).is_some());
+        context.unlock_events(&mut events, Some(work.connection())).await;
         let pass = Pass::new(context, definition, &state.record);
         pass.apply(Work::Open(work), output, &events, None).await.map_err(|Failed { suspects, error }| {
             let (stream, why) = (events[suspects.start].stream(), error.message());

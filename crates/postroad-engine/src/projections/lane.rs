@@ -96,11 +96,14 @@ impl Worker {
             lane.suspects = is_troubled.then_some((1, 1));
         }
         let most = lane.suspects.map_or(lane.largest.unwrap_or(size), |(_, next)| next);
+        let count = most.min(lane.events.len());
+        context.unlock_events(&mut lane.events[..count], None).await;
         let (events, to) = (&lane.events, lane.to);
         let reached = |done: usize| events.get(done).map_or(to, |next| position(&next.stored) - 1);
         let wants_more = to < end && lane.ahead.is_none() && lane.suspects.is_none();
         let ahead = async { if wants_more { read(to).await.ok() } else { None } };
-        let (ahead, applied) = tokio::join!(biased; ahead, self.batch(shard, rebuild, &events[..most.min(events.len())], reached));
+        let (ahead, applied) =
+            tokio::join!(biased; ahead, self.batch(shard, rebuild, &events[..count], reached));
         lane.ahead = ahead.map(|page| (to, page)).or(lane.ahead.take());
         let Failed { suspects, error } = match applied {
             Ok(done) => {

@@ -6,6 +6,7 @@
 mod batch;
 mod builders;
 mod definition;
+mod erased;
 mod fold;
 mod handle;
 mod handler;
@@ -24,6 +25,7 @@ mod worker;
 
 pub use builders::{Materialized, Projection, Reader};
 pub(crate) use definition::Definition;
+pub(crate) use erased::{drop_documents, fence_views};
 pub use fold::Fold;
 pub use handle::ProjectionHandle;
 pub use handler::{AnyEvent, EventHandler, EventInput, EventMethod, Refresher};

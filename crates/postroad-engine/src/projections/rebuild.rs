@@ -52,6 +52,8 @@ enum Chore {
     Prepare(i64),
     Switch(i64),
     Grow,
+    /// Begins the rebuild that makes anew what an erasure has dropped.
+    FillGaps,
 }
 
 impl Worker {
@@ -64,7 +66,8 @@ impl Worker {
             let is_level =
                 checkpoints.iter().all(|checkpoint| checkpoint.position == checkpoints[0].position);
             let grows = wanted > now && !is_troubled && (wanted.is_multiple_of(now) || is_level);
-            return record.litter.first().copied().map(Chore::Tidy).or(grows.then_some(Chore::Grow));
+            let other = grows.then_some(Chore::Grow).or(record.has_gaps.then_some(Chore::FillGaps));
+            return record.litter.first().copied().map(Chore::Tidy).or(other);
         };
         if !rebuild.prepared {
             return Some(
@@ -150,6 +153,10 @@ impl Worker {
                 self.level(work, state, output).await?;
                 shadow(work, definition, Shadow::Drop, Some(generation)).await
             }
+            Chore::FillGaps => {
+                state.begin_rebuild(self.now());
+                Ok(())
+            }
             Chore::Grow => {
                 for shard in record.shards..definition.shards {
                     let mut checkpoint = state.checkpoints[(shard % record.shards) as usize].clone();
@@ -177,7 +184,7 @@ impl Worker {
         while after < end {
             let page = log_page(&self.context, after, self.definition.batch).await?;
             after = page.last().map_or(u64::MAX, position);
-            let events = Vec::from_iter(page.into_iter().filter_map(|stored| {
+            let mut events = Vec::from_iter(page.into_iter().filter_map(|stored| {
                 let (checkpoint, at) =
                     (&checkpoints[shard_of(&stored.stream, record.shards)], position(&stored));
                 let is_lacking = checkpoint.rebuilt < at && at <= checkpoint.position.max(head);
@@ -185,6 +192,7 @@ impl Worker {
                     .then(|| self.sift(stored, (at > checkpoint.position).then_some(record.generation)))
                     .flatten()
             }));
+            self.context.unlock_events(&mut events, None).await;
             let pass = Pass::new(&self.context, &self.definition, record);
             pass.apply(Work::Open(work), output, &events, None).await.map_err(|failed| failed.error)?;
         }

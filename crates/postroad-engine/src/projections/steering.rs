@@ -74,15 +74,12 @@ impl ProjectionHandle {
     /// A materialized view is refreshed at once.
     pub async fn rebuild(&self) -> Result<()> {
         self.steer(|state, started| {
-            state.record.generations += 1;
             match (state.record.kind, &state.record.rebuild) {
-                (ReaderKind::Materialized, _) => return Ok(None),
-                (ReaderKind::Projection | ReaderKind::View, None) => {}
+                (ReaderKind::Materialized, _) => state.record.generations += 1,
+                (ReaderKind::Projection | ReaderKind::View, None) => state.begin_rebuild(started),
                 (_, None) => return Err(unfit(state, "cannot be rebuilt, since what it has done cannot be replaced")),
                 (_, Some(_)) => return Err(faults::ALREADY_REBUILDING.error(format!("{:?} is being rebuilt", state.name))),
             }
-            state.record.rebuild = Some(Rebuild { generation: state.record.generations, started, ..Rebuild::default() });
-            state.checkpoints.iter_mut().for_each(|checkpoint| (checkpoint.rebuilt, checkpoint.errors) = (0, 0));
             Ok(None)
         })
         .await

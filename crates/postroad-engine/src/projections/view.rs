@@ -7,13 +7,17 @@ use std::sync::Arc;
 use postroad_core::readers::ReaderKind;
 use postroad_core::store::{Folder, Key};
 use postroad_core::{faults, limits};
+use postroad_keyring::Keys;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::builders::options;
+use super::erased::GAP;
 use super::handler::Erased;
 use super::{Definition, Fold};
 use crate::events::names;
+use crate::keyring::{Drafts, Made, note_sources, unreadable};
+use crate::messages::decode_json;
 use crate::{Event, Json, Message, Result};
 
 type Change<V> = Box<dyn Fn(&mut Option<V>, &Event) + Send>;
@@ -110,43 +114,69 @@ async fn apply<V: Serialize + DeserializeOwned>(
     mut fold: Fold<'_>,
 ) -> Result {
     let (mut changes, mut places) = (Vec::new(), BTreeMap::<Key, usize>::new());
+    let (context, name, mut sources) = (fold.pass.context, &fold.pass.definition.name, Vec::new());
     for event in events {
+        // Before it is read, since they may be erased in between.
+        let subjects = Vec::from_iter(event.keys.living());
         let rule = event.names().find_map(|name| rules.iter().find(|(own, _)| *own == name));
         let Some((keys, change)) = rule.map(|(_, rule)| rule(event)).transpose()? else { continue };
         let place = |key: String| {
             limits::check_text("the document's key", &key)?;
-            let next = places.len();
-            Ok(*places.entry((event.tenant().unwrap_or_default().into(), key)).or_insert(next))
+            let (next, key): (_, Key) = (places.len(), (event.tenant().unwrap_or_default().into(), key));
+            let made = || Made { by: name.clone(), is_view: true, key: key.clone() };
+            sources.extend(subjects.iter().map(|subject| (subject.clone(), made())));
+            Ok(*places.entry(key).or_insert(next))
         };
         changes.push((keys.into_iter().map(place).collect::<Result<BTreeSet<_>>>()?, change, event));
     }
     let (folder, shared) = (Folder::view(&fold.pass.definition.name, fold.pass.generation), fold.pass.shared);
     let work = fold.work().await?;
     let stored = work.documents(&folder, &Vec::from_iter(places.keys().cloned()), shared).await?;
-    let written = {
-        let mut documents = Vec::from_iter(places.iter().map(|_| None));
-        for (key, body) in stored {
-            let Some(place) = places.get(&key) else { continue };
-            documents[*place] = Some(document::<V>(&key, &body)?);
+    let mut keys = Vec::from_iter(stored.iter().map(|(key, body)| keys_of(key, body)));
+    context.unlock(keys.iter_mut().collect(), Some(work.connection())).await;
+    let mut written = {
+        let (mut documents, mut gaps) = (Vec::from_iter(places.iter().map(|_| None)), BTreeSet::new());
+        for ((key, body), keys) in stored.into_iter().zip(keys) {
+            match places.get(&key) {
+                Some(place) if body == GAP => _ = gaps.insert(*place),
+                Some(place) => documents[*place] = Some(document::<V>(&key, &keys, &body)?),
+                None => {}
+            }
         }
         for (places, change, event) in changes {
-            places.into_iter().for_each(|place| change(&mut documents[place], event));
+            places.difference(&gaps).for_each(|place| change(&mut documents[*place], event));
         }
         let write = |(key, place): (Key, usize)| {
             let body = documents[place].as_ref().map(Json::raw).transpose()?;
             let body = body.map(|body| String::from(Box::<str>::from(body)));
             limits::check_size("a document", body.as_ref().map_or(0, String::len), limits::STATE_BYTES)?;
-            Ok((key, body))
+            Ok((key, body.or_else(|| gaps.contains(&place).then(|| GAP.into()))))
         };
         places.into_iter().map(write).collect::<Result<Vec<_>>>()?
     };
-    Ok(work.put_documents(&folder, &written).await?)
+    let drafts = Drafts::of(written.iter_mut().filter_map(|(key, body)| Some((tenant(key), body.as_mut()?))));
+    drafts.seal_or_erase(context, Some(work.connection())).await?;
+    work.put_documents(&folder, &written).await?;
+    Ok(note_sources(work, sources).await?)
 }
 
-pub(super) fn document<V: DeserializeOwned>((_, key): &Key, body: &str) -> postroad_core::Result<V> {
-    serde_json::from_str(body).map_err(|error| {
-        faults::UNDECODABLE
-            .error(format!("the document {key:?} does not fit its type, so rebuild its view: {error}"))
+fn tenant((tenant, _): &Key) -> Option<&str> {
+    Some(&**tenant).filter(|tenant| !tenant.is_empty())
+}
+
+/// They are yet to be filled in.
+pub(super) fn keys_of(key: &Key, body: &str) -> Keys {
+    Keys::of(tenant(key), body.as_bytes())
+}
+
+pub(super) fn document<V: DeserializeOwned>(
+    (_, key): &Key,
+    keys: &Keys,
+    body: &str,
+) -> postroad_core::Result<V> {
+    decode_json(keys, body.as_bytes()).map_err(|error| {
+        let what = format!("the document {key:?} does not fit its type, so rebuild its view");
+        unreadable(faults::UNDECODABLE, what, &error)
     })
 }
 

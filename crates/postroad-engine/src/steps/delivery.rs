@@ -7,12 +7,14 @@ use std::time::{Duration, SystemTime};
 use postroad_core::groups::GroupCounts;
 use postroad_core::store::{History, Payload, Stored};
 use postroad_core::{Asker, CorrelationId, InstanceId, MessageId, Meta, Priority};
+use postroad_keyring::Keys;
 
 /// The envelope of a message that is being handled.
 #[derive(Debug)]
 pub struct Delivery {
     pub(crate) stored: Box<Stored>,
     pub(crate) meta: Meta,
+    pub(crate) keys: Keys,
     /// The names of the headers that follow-ups inherit.
     pub(crate) passed: Option<Arc<[String]>>,
     /// The correlations that its instance has claimed in earlier runs of its step.
@@ -31,6 +33,7 @@ impl Delivery {
         Self {
             stored: Box::new(stored),
             meta,
+            keys: Keys::default(),
             passed: None,
             claimed,
             passed_over: false,
@@ -121,7 +124,7 @@ impl Delivery {
         self.meta.content_type()
     }
 
-    /// The bytes that were sent.
+    /// The bytes that were sent, with what is encrypted as it is stored.
     pub fn body(&self) -> &[u8] {
         self.stored.payload.as_ref().map_or(&[], |payload| &payload.body)
     }
@@ -150,6 +153,12 @@ impl Delivery {
     /// and replay, and differs between the subscribers of one message.
     pub fn idempotency_key(&self) -> String {
         idempotency_key(self.id(), self.subscription())
+    }
+
+    /// Its keys anew, to be filled in.
+    pub(crate) fn want_keys(&mut self) -> &mut Keys {
+        self.keys = Keys::of(self.tenant(), self.body());
+        &mut self.keys
     }
 
     /// Whoever waits for its end.

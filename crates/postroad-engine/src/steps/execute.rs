@@ -125,7 +125,8 @@ async fn handle(step: &mut Step, route: &Arc<Route>) -> Result {
     if let Some(error) = step.output.refused.take() {
         return Err(Failure::found(error, Class::Permanent));
     }
-    check_sends(step).await
+    check_sends(step).await?;
+    step.seal().await.map_err(Failure::unreadable)
 }
 
 /// Fails unless the tenants that the step has sent to exist.
@@ -208,8 +209,16 @@ async fn roll_back(step: &mut Step, mut failure: Failure) -> Failure {
     if failure.fault == faults::STEP_FAILED {
         // The errors of our own calls that say more than that a handler failed keep their names.
         use faults::{CONFLICT, EVENT_UNREADABLE, HISTORY_UNREACHABLE, INLINE_FAILED, VERSION_CONFLICT};
-        let (bugs, waits) =
-            ([faults::NESTED_WRITE, faults::WRONG_DATABASE], [EVENT_UNREADABLE, HISTORY_UNREACHABLE]);
+        let (bugs, waits) = (
+            [faults::NESTED_WRITE, faults::WRONG_DATABASE],
+            [
+                EVENT_UNREADABLE,
+                HISTORY_UNREACHABLE,
+                faults::KEYS_UNAVAILABLE,
+                faults::UNDECRYPTABLE,
+                faults::STILL_ENCRYPTED,
+            ],
+        );
         let kept = [&bugs[..], &waits, &[CONFLICT, VERSION_CONFLICT, INLINE_FAILED]].concat();
         let named = failure.downcast_ref::<Error>().map(Error::fault).filter(|fault| kept.contains(fault));
         failure.fault = named.unwrap_or(if outage { faults::STORE_UNAVAILABLE } else { failure.fault });

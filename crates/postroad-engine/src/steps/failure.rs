@@ -62,6 +62,17 @@ impl Failure {
         Self { fault: error.fault(), error: error.into(), class }
     }
 
+    /// That of a value that cannot be read or sealed. Only a key that is out of reach may come back.
+    pub(crate) fn unreadable(error: Error) -> Self {
+        let class = match &error {
+            error if error.is_transient() => Class::Outage,
+            // It was erased just now, and the next attempt removes the message.
+            error if error.is(faults::SUBJECT_ERASED) => Class::Retry,
+            _ => Class::Permanent,
+        };
+        Self::found(error, class)
+    }
+
     /// The kind of failure: `STEP_FAILED` for a handler's own error.
     pub fn fault(&self) -> &'static Fault {
         self.fault

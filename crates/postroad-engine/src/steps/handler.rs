@@ -10,6 +10,8 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::{Class, Delivery, Failure, Result, Step};
+use crate::keyring::unreadable;
+use crate::messages::decode_body;
 use crate::{Codec, Json, Message};
 
 /// What a handler takes: a message, or a `Vec` of them for a batch.
@@ -98,9 +100,12 @@ pub(crate) mod sealed {
 }
 
 pub(crate) fn decode<M: Message>(delivery: &Delivery) -> Result<M> {
-    M::Codec::decode(delivery.body(), delivery.content_type()).map_err(|error| {
-        let message = format!("the body is not a valid {:?}: {error}", M::NAME);
-        Failure::found(faults::UNDECODABLE.error(message), Class::Permanent)
+    decode_body(&delivery.keys, delivery.body(), delivery.content_type()).map_err(|error| {
+        Failure::unreadable(unreadable(
+            faults::UNDECODABLE,
+            format!("the body is not a valid {:?}", M::NAME),
+            &error,
+        ))
     })
 }
 
@@ -115,6 +120,11 @@ pub(crate) trait Call: Send + Sync {
 
     /// The key that its type gives this body.
     fn key(&self, _body: &[u8], _content_type: &str) -> Option<String> {
+        None
+    }
+
+    /// The subject under which its type encrypts this body.
+    fn subject(&self, _body: &[u8], _content_type: &str) -> Option<String> {
         None
     }
 }
@@ -154,6 +164,11 @@ where
 
         fn key(&self, body: &[u8], content_type: &str) -> Option<String> {
             <I::Message as Message>::Codec::decode(body, content_type).ok()?.key()
+        }
+
+        fn subject(&self, body: &[u8], content_type: &str) -> Option<String> {
+            let body = <I::Message as Message>::ENCRYPTED.then_some(body)?;
+            <I::Message as Message>::Codec::decode(body, content_type).ok()?.subject()
         }
 
         fn call<'a>(&'a self, step: &'a mut Step) -> BoxFuture<'a, Result> {

@@ -6,6 +6,8 @@ use postroad_core::{Error, Result, faults, limits};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::keyring::{Drafts, unreadable};
+use crate::messages::decode_json;
 use crate::{Json, Step};
 
 fn json(what: &str, value: &impl Serialize, limit: usize) -> Result<Option<String>> {
@@ -42,10 +44,10 @@ impl Step {
         self.is_single()?;
         let Some(receipt) = self.held.1.first() else { return Ok(None) };
         let notes = self.context.guard(false, self.context.store.notes(receipt.id, Some(*receipt))).await?;
-        notes.checkpoint.as_deref().map(serde_json::from_str).transpose().map_err(|error| {
-            faults::UNDECODABLE
-                .error(format!("the checkpoint is not a {}: {error}", std::any::type_name::<T>()))
-        })
+        let Some(json) = notes.checkpoint.map(String::into_bytes) else { return Ok(None) };
+        let read = decode_json(&self.context.keys(self.delivery().tenant(), &[&json]).await, &json);
+        let what = format!("the checkpoint is not a {}", std::any::type_name::<T>());
+        read.map(Some).map_err(|error| unreadable(faults::UNDECODABLE, what, &error))
     }
 
     fn is_single(&self) -> Result<()> {
@@ -54,7 +56,10 @@ impl Step {
         if self.batch { Err(faults::INVALID_MESSAGE.error(why)) } else { Ok(()) }
     }
 
-    async fn write_notes(&self, notes: Notes) -> Result<()> {
+    async fn write_notes(&self, mut notes: Notes) -> Result<()> {
+        let texts =
+            notes.progress.iter_mut().chain(&mut notes.checkpoint).map(|it| (self.delivery().tenant(), it));
+        Drafts::of(Vec::from_iter(texts)).seal_or_erase(&self.context, None).await?;
         match &self.held {
             (_, receipts) if receipts.is_empty() => Ok(()),
             (node, receipts) => {

@@ -1,5 +1,7 @@
 //! What a step has produced so far. None of it counts unless the step commits.
 
+use std::collections::BTreeMap;
+
 use postroad_core::store::{Changes, Effects, Outcome};
 use postroad_core::{Counter, Error, MessageId, Monitor, faults, limits};
 
@@ -21,6 +23,8 @@ pub(crate) struct Output {
     pub shipment: Option<Shipment>,
     /// What its handler has taken as a statement, to commit by another driver.
     pub handed: Option<Box<Effects>>,
+    /// The requests that were not made in the step's own tenant, with theirs.
+    pub asked_in: BTreeMap<MessageId, Option<String>>,
     counts: Vec<Counter>,
     faults: Vec<(String, Error)>,
 }

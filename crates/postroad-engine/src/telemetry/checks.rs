@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use postroad_core::{Error, Fault, Monitor, QUIET, faults, lock};
+use postroad_keyring::ProviderState;
 use tokio::time::{Instant, timeout};
 
 use super::HealthCheck;
@@ -34,6 +35,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("tasks", |main| on_node(main, lately(main, faults::TASK_RESTARTED, QUIET), "none has been restarted")),
     ("circuits", |main| on_node(main, circuits(main), "none is open")),
     ("transports", transports),
+    ("keyring", keyring),
     ("other-stores", other_stores),
 ];
 
@@ -130,6 +132,14 @@ fn transports(main: &Context) -> Option<Finding> {
         state.setback().map(|(fault, why, _)| Degraded(fault, format!("{} is held up: {why}", state.link)))
     });
     links.all().next().and_then(|_| on_node(main, amiss, "none is held up"))
+}
+
+fn keyring(main: &Context) -> Option<Finding> {
+    Some(match main.vault.provider_state()? {
+        ProviderState::Well => Healthy("its provider answers"),
+        ProviderState::Slow(why) => Degraded(faults::PROVIDER_SLOW, why),
+        ProviderState::Down(why) => Unready(Some(faults::KEYS_UNAVAILABLE), why),
+    })
 }
 
 fn other_stores(main: &Context) -> Option<Finding> {

@@ -19,6 +19,7 @@ use super::listener::Target;
 use super::listening::Inlet;
 use super::{answers, claims};
 use crate::context::Context;
+use crate::keyring::Drafts;
 use crate::steps::{Call, Class};
 use crate::{Failure, Json, Outgoing, Result, Step};
 
@@ -57,6 +58,8 @@ impl Inlet {
                 false => Trouble::refused(error.message()),
             })?;
         }
+        let sealed = Drafts::of_letters(std::slice::from_mut(&mut letter)).seal_or_erase(context, None).await;
+        sealed.map_err(|error| Trouble::away(error.message()))?;
         Ok(Some(letter))
     }
 
@@ -103,10 +106,13 @@ impl Inlet {
             post.meta.headers.insert(SUBJECT.into(), subject.clone());
         }
         post.tenant = listener.tenant.clone().or(post.tenant);
+        let of_type = || routes().find_map(|route| route.call.subject(&post.body, post.meta.content_type()));
+        let subject = catch_unwind(AssertUnwindSafe(of_type)).ok().flatten();
         let replies = (self.answers && matches!(to, Destination::Queue(_))).then_some(&*self.queue);
         let letter = unsealed(post, name, to, replies)?;
         let publish = matches!(letter.to, Destination::Subscribers(_));
-        Outgoing::unsealed(letter).seal(context, publish).map_err(|error| error.message().into())
+        let message = subject.into_iter().fold(Outgoing::unsealed(letter), Outgoing::encrypt);
+        message.seal(context, publish).map_err(|error| error.message().into())
     }
 
     /// The message that holds a frame which cannot be read.

@@ -41,7 +41,9 @@ const READING: [&str; 21] = [
 const ONLY_WITH: [(&str, &str); 3] = [("capture", "remove"), ("doctor", "fix"), ("log", "clear")];
 const NOT_WITH: [&str; 3] = ["dry_run", "check", "print"];
 /// These work where there is no log yet, or none that they may write.
-const ANYHOW: [&str; 5] = ["send", "migrate", "tenants add", "tokens repair", "doctor"];
+const ANYHOW: [&str; 6] = ["send", "migrate", "tenants add", "tokens repair", "doctor", "keyring init"];
+/// These need no store at all.
+const STORELESS: [&str; 2] = ["keyring escrow", "keyring recover"];
 const PAGE: usize = 50;
 
 #[derive(Debug, clap::Args)]
@@ -163,13 +165,14 @@ impl Audited {
                 }
             }
         };
-        let (has_no_store, mut ahead) = (self.arguments.get("election").is_some(), None);
+        let has_no_store = self.arguments.get("election").is_some() || STORELESS.contains(&&*self.action);
+        let mut ahead = None;
         // A rollback may take the log away.
         if !(self.action == "migrate" && self.arguments.get("to").is_some()) {
             match begin(self.arguments.clone()).await {
                 Ok(begun) => ahead = Some(begun),
                 Err(Stop::Fault(error)) if error.is_transient() && !has_no_store => return Err(error.into()),
-                Err(error) if !ANYHOW.contains(&&*self.action) => return Err(error),
+                Err(error) if !(has_no_store || ANYHOW.contains(&&*self.action)) => return Err(error),
                 Err(_) => {}
             }
         }

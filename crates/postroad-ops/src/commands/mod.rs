@@ -1,6 +1,6 @@
 //! The command line: its arguments, and which file runs each command.
 //!
-//! Only `send`, `relay`, `serve`, `capture`, `tenants add` and `migrate` create or migrate a store. All output goes through [`Console`].
+//! Only `send`, `relay`, `serve`, `capture`, `keyring init`, `tenants add` and `migrate` create or migrate a store. All output goes through [`Console`].
 
 mod audit;
 mod bench;
@@ -14,11 +14,13 @@ pub(crate) mod console;
 mod dashboard;
 mod dlq;
 pub(crate) mod doctor;
+mod erasures;
 mod events;
 mod explain;
 mod given;
 mod groups;
 pub(crate) mod instances;
+mod keyring;
 mod limits;
 pub(crate) mod listing;
 mod messages;
@@ -45,6 +47,7 @@ use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use postroad_engine::{App, Bus};
+use postroad_keyring::Keyring;
 use postroad_stores::StoreOptions;
 
 use self::audit::Audited;
@@ -61,6 +64,14 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
     #[arg(env = "POSTROAD_STORE", hide_env_values = true, default_value = DEFAULT_STORE)]
     store: StoreOptions,
+    /// The root key: a key file or aws-kms:KEY; give a second while moving from that [default: postroad.key]
+    #[arg(long, global = true, value_name = "LOCATION", help_heading = "Global options")]
+    #[arg(env = "POSTROAD_KEYRING", hide_env_values = true, value_delimiter = ',')]
+    keyring: Vec<Keyring>,
+    /// The store that has the keys, if that is another
+    #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
+    #[arg(env = "POSTROAD_KEYS_IN", hide_env_values = true)]
+    keys_in: Option<StoreOptions>,
     /// Print data as JSON; lists print one object a line
     #[arg(long, global = true, help_heading = "Global options")]
     json: bool,
@@ -107,7 +118,16 @@ impl Cli {
     /// Runs the command, as [`Command::run`] does.
     pub async fn run(self) -> ExitCode {
         match self.command {
-            Standalone::Command(command) => command.run(self.store, self.json).await,
+            Standalone::Command(command) => {
+                let store = self
+                    .keyring
+                    .into_iter()
+                    .reduce(Keyring::or)
+                    .into_iter()
+                    .fold(self.store, StoreOptions::keyring);
+                let keys_in = self.keys_in.map(|keys| keys.migrate(false));
+                command.run(keys_in.into_iter().fold(store, StoreOptions::keys_in), self.json).await
+            }
             Standalone::Completions { shell } => {
                 // Through a buffer, since the generator panics if a write fails.
                 let mut script = Vec::new();
@@ -163,6 +183,9 @@ enum Action {
     /// Add, list, disable or remove tenants
     #[command(subcommand)]
     Tenants(tenants::Tenants),
+    /// Make, list, rotate or retire the keys of encryption, or put the root key in escrow
+    #[command(subcommand)]
+    Keyring(keyring::Keyring),
     /// Repair fencing tokens after a restore
     #[command(subcommand)]
     Tokens(cluster::tokens::Tokens),
@@ -229,6 +252,11 @@ enum Operation {
     /// List, rebuild, pause or resume projections, or skip an event
     #[command(subcommand)]
     Projections(projections::Projections),
+    /// Destroy a subject's key, so that its encrypted data can never be read again
+    Erase(erasures::Erase),
+    /// List erasures, reapply them after a restore, or put a subject under a legal hold
+    #[command(subcommand)]
+    Erasures(erasures::Erasures),
     /// List the relays and listeners of each node, with what holds them up
     Transports,
     /// List the nodes, show their log, or drain one
@@ -280,6 +308,7 @@ impl Action {
             Self::Capture(capture) => capture.run(console).await,
             Self::Operate(operation) => operation.open_and_run(console, place).await,
             Self::Tenants(tenants) => tenants.run(console).await,
+            Self::Keyring(keyring) => keyring.run(console).await,
             Self::Tokens(tokens) => tokens.run(console).await,
             Self::Migrate(migrate) => migrate.run(console, place.store.as_deref()).await,
             Self::Doctor(doctor) => doctor.run(console, place.store.as_deref()).await,
@@ -349,6 +378,8 @@ impl Operation {
             Self::Schedules(schedules) => schedules.run(console, bus).await,
             Self::Events(events) => events.run(console, bus).await,
             Self::Projections(projections) => projections.run(console, bus).await,
+            Self::Erase(erase) => erase.run(console, main).await,
+            Self::Erasures(erasures) => erasures.run(console, main).await,
             Self::Transports => transports::run(console, store).await,
             Self::Nodes(nodes) => nodes.run(console, store).await,
             Self::Agents(agents) => agents.run(console, store).await,

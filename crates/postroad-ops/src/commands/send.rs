@@ -204,6 +204,10 @@ impl SendFile {
             limits::check_text("the id", &id)?;
             message = message.id(id);
         }
+        if let Some(subject) = record.subject {
+            limits::check_text("the subject", &subject)?;
+            message = message.encrypt(subject);
+        }
         message = self.queue.iter().fold(message, Outgoing::queue);
         message = self.tenant.iter().fold(message, Outgoing::tenant);
         message = self.delay.into_iter().fold(message, Outgoing::delay);

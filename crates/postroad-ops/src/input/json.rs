@@ -45,7 +45,8 @@ impl Values {
             value.transpose().map_err(|problem| InputError::new(line, problem))
         };
         let (key, id) = (field(&self.options.key_field, "key")?, field(&self.options.id_field, "id")?);
-        Ok(Some(Record { line, body, key, id }))
+        let subject = field(&self.options.subject_field, "subject")?;
+        Ok(Some(Record { line, body, key, id, subject }))
     }
 
     /// Moves to the start of the next value; false when there is none.

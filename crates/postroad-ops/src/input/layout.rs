@@ -103,7 +103,8 @@ impl Reading {
 
 fn named_header(rows: &[Row], options: &Options) -> Option<usize> {
     let columns = options.columns.iter().map(|column| &column.name);
-    let wanted = options.key_field.iter().chain(&options.id_field).chain(columns);
+    let wanted =
+        options.key_field.iter().chain(&options.id_field).chain(&options.subject_field).chain(columns);
     let wanted: Vec<_> = wanted.map(|name| options.field_name(name)).collect();
     let has =
         |row: &Row, name: &String| (0..row.width()).any(|i| options.field_name(row.written(i)) == *name);

@@ -32,6 +32,7 @@ pub(crate) struct Record {
     pub(crate) body: Vec<u8>,
     pub(crate) key: Option<String>,
     pub(crate) id: Option<String>,
+    pub(crate) subject: Option<String>,
 }
 
 /// Why a file cannot be read: the line, the cause and the way out.

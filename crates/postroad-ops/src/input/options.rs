@@ -17,6 +17,9 @@ pub(crate) struct Options {
     /// Field or column that holds each message's id; an id that was already seen is a duplicate
     #[arg(long, value_name = "NAME")]
     pub(crate) id_field: Option<String>,
+    /// Field or column that holds each message's subject, under whose key its whole body is then encrypted
+    #[arg(long, value_name = "NAME")]
+    pub(crate) subject_field: Option<String>,
     /// Read a CSV column as number, bool, time or json instead of text; repeat for more columns
     #[arg(long = "column", value_name = "NAME:TYPE")]
     pub(crate) columns: Vec<Column>,

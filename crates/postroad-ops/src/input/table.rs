@@ -21,6 +21,7 @@ pub(super) struct Table {
     fields: Vec<Field>,
     key: Option<usize>,
     id: Option<usize>,
+    subject: Option<usize>,
     conventions: Conventions,
     keep_rows: bool,
     row: Row,
@@ -52,6 +53,7 @@ impl Table {
             name.as_ref().map(|name| position(&fields, name, option, options)).transpose().map_err(at_header)
         };
         let (key, id) = (find(&options.key_field, "--key-field")?, find(&options.id_field, "--id-field")?);
+        let subject = find(&options.subject_field, "--subject-field")?;
 
         // A later row often settles what the first leaves open, as 25/03 does for 01/02.
         let mut conventions = Conventions::new(options);
@@ -67,7 +69,19 @@ impl Table {
             conventions.decimal.get_or_insert(Decimal::Point);
         }
         let (keep_rows, row) = (options.keep_rows, Row::default());
-        Ok(Self { text, separator, header, fields, key, id, conventions, keep_rows, row, width: None })
+        Ok(Self {
+            text,
+            separator,
+            header,
+            fields,
+            key,
+            id,
+            subject,
+            conventions,
+            keep_rows,
+            row,
+            width: None,
+        })
     }
 
     pub(super) fn read(&mut self) -> Result<Option<Record>, InputError> {
@@ -150,7 +164,8 @@ impl Table {
         };
         let key = self.key.map(|index| required(index, "key")).transpose()?;
         let id = self.id.map(|index| required(index, "id")).transpose()?;
-        Ok(Record { line: row.line, body, key, id })
+        let subject = self.subject.map(|index| required(index, "subject")).transpose()?;
+        Ok(Record { line: row.line, body, key, id, subject })
     }
 }
 

@@ -7,6 +7,7 @@ pub(crate) mod agents;
 pub(crate) mod faults;
 pub(crate) mod groups;
 pub(crate) mod instances;
+pub(crate) mod keyring;
 pub(crate) mod limits;
 pub(crate) mod nodes;
 pub(crate) mod projections;

@@ -10,6 +10,7 @@ mod examination;
 mod groups;
 mod inspection;
 mod instances;
+mod keys;
 mod messages;
 mod overlay;
 mod permits;

@@ -51,6 +51,7 @@ pub(super) struct Tables {
     pub agents: super::agents::AgentTables,
     pub records: super::records::RecordTables,
     pub tenants: super::tenants::TenantTables,
+    pub keys: super::keys::Keys,
 }
 
 #[derive(Clone, Debug)]

@@ -78,6 +78,13 @@ static DIALECT: Dialect = Dialect {
             down: include_str!("../../migrations/postgres/0007_events.down.sql"),
             compatible: true,
         },
+        Migration {
+            version: 8,
+            up: include_str!("../../migrations/postgres/0008_keyring.up.sql"),
+            down: include_str!("../../migrations/postgres/0008_keyring.down.sql"),
+            // A build without it would dead-letter what is encrypted.
+            compatible: false,
+        },
     ],
     // `create schema if not exists` needs the right to create one even where it exists.
     bootstrap: "do $$ begin

@@ -16,6 +16,7 @@ mod handover;
 mod holds;
 mod inspection;
 mod instances;
+mod keys;
 mod lines;
 mod migrations;
 mod permits;

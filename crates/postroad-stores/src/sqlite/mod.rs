@@ -72,6 +72,13 @@ static DIALECT: Dialect = Dialect {
             down: include_str!("../../migrations/sqlite/0007_events.down.sql"),
             compatible: true,
         },
+        Migration {
+            version: 8,
+            up: include_str!("../../migrations/sqlite/0008_keyring.up.sql"),
+            down: include_str!("../../migrations/sqlite/0008_keyring.down.sql"),
+            // A build without it would dead-letter what is encrypted.
+            compatible: false,
+        },
     ],
     bootstrap: "create table if not exists postroad_migrations (
     version integer primary key, checksum text not null, compatible integer not null

@@ -3,7 +3,7 @@
 //! While a workload is sent, nodes crash, restart, pause and lose calls or their answers. Then the faults
 //! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3,
 //! as is how each saga and workflow ended, what a schedule sent, how a group ran under its limits, what
-//! crossed a broker, and what was made of events. Agents write
+//! crossed a broker, what was made of events, and what was encrypted and erased. Agents write
 //! all the while, and their commits are checked against G6. The doctor must then find nothing. With an odd seed, part of the work is in other
 //! stores, which also refuse and hang.
 
@@ -16,6 +16,7 @@ mod instances;
 mod ledger;
 mod link;
 mod outcomes;
+mod secrets;
 mod workload;
 
 use std::sync::Arc;
@@ -59,6 +60,7 @@ struct World {
     provider: Arc<billing::Provider>,
     accounts: Arc<events::Accounts>,
     exchange: Arc<brokers::Exchange>,
+    secrets: Arc<secrets::Secrets>,
 }
 
 impl World {
@@ -94,9 +96,10 @@ impl World {
         let app = instances::define(workload::app(&self.ledger, &link, old_build), &self.ledger, &link);
         let app = agents::define(app, &self.writes, &link, old_build);
         let app = events::define(billing::define(app, &self.provider, &link), &self.accounts);
-        let app = brokers::define(app, &self.exchange, &link);
+        let app = secrets::define(brokers::define(app, &self.exchange, &link), &self.secrets);
         let app = self.guests.with_ancillary(self.guests.connect(app, &link));
-        let node = app.start_on(Arc::new(self.store.through(link.clone())), self.entropy.clone()).await;
+        let store = Arc::new(self.store.through(link.clone()));
+        let node = app.start_on_with(store, secrets::options(self), self.entropy.clone()).await;
         link.set_lossy(true);
         (node.expect("a node starts on a sound link"), link)
     }
@@ -106,7 +109,10 @@ impl World {
         let link = Arc::new(Link::new(&self.entropy));
         let store = Arc::new(self.store.through(link.clone()));
         let app = self.guests.connect(App::new("sender").objects(self.accounts.clone()), &link);
-        let node = app.start_on(store, self.entropy.clone()).await.expect("the sender starts");
+        let node = app
+            .start_on_with(store, secrets::options(self), self.entropy.clone())
+            .await
+            .expect("the sender starts");
         link.set_lossy(true);
         node
     }
@@ -126,6 +132,7 @@ async fn simulate(seed: u64) -> Report {
         provider: Arc::default(),
         accounts: Arc::default(),
         exchange: Arc::default(),
+        secrets: Arc::default(),
     });
     let mut nodes = Vec::new();
     for index in 0..NODES {
@@ -137,6 +144,7 @@ async fn simulate(seed: u64) -> Report {
     senders.push(tokio::spawn(billing::send(world.clone())));
     senders.push(tokio::spawn(events::send(world.clone())));
     senders.push(tokio::spawn(brokers::send(world.clone())));
+    senders.push(tokio::spawn(secrets::send(world.clone())));
 
     let (mut crashes, mut pauses) = (0, 0);
     for _ in 0..DISTURBANCES {
@@ -213,6 +221,7 @@ async fn simulate(seed: u64) -> Report {
     violations.extend(billing::check(&world.provider));
     violations.extend(events::check(nodes[1].0.bus(), &world.accounts).await);
     violations.extend(brokers::check(&world.exchange));
+    violations.extend(secrets::check(nodes[1].0.bus(), &world.secrets).await);
     violations.extend(agents::check(&world).await);
     violations.extend(outcomes::examine(nodes[1].0.bus()).await);
     Report { trace: [world.ledger.trace(), world.writes.trace()].concat(), crashes, pauses, violations }

@@ -12,6 +12,7 @@ mod events;
 mod faults;
 mod groups;
 mod instances;
+mod keyring;
 mod limits;
 mod log;
 mod manual;

@@ -2,6 +2,7 @@
 
 use postroad_core::store::{InstanceKind, Outcome, Record, Status};
 use postroad_core::{Counter, InstanceId, Notice, Sought, Unanswered, faults, limits};
+use postroad_core::{Error, Letter};
 use serde_json::value::RawValue;
 
 use super::{Arrival, Batch, failed};
@@ -10,6 +11,7 @@ use crate::instances::instance::Opened;
 use crate::instances::progress::{MadeCall, Start};
 use crate::instances::turn::DEADLINE;
 use crate::instances::{Cache, CallError, Snapshot, Stray, Turn};
+use crate::steps::Output;
 use crate::{Delivery, Failure, Result};
 
 /// The most that can wait for one instance's result by `request` or by a call.
@@ -100,9 +102,38 @@ impl Batch<'_> {
                 return Ok(!(may_come && matches!(notice(delivery)?, Notice::Cancel { call: None, .. })));
             }
         };
-        let result = self.give(arrival, &mut instance).await;
+        instance.keys = self.context.keys_of(&instance.record, &instance.progress).await;
+        let before = (self.output.effects.letters.len(), self.output.effects.replies.len());
+        let mut result = self.give(arrival, &mut instance).await;
+        if result.is_ok() {
+            result = self.cross_tenants(&instance.record, delivery, before).await.map_err(failed);
+        }
         self.opened.insert(instance.record.id, instance);
         result.map(|()| true)
+    }
+
+    /// What an instance keeps is encrypted for its own tenant. This sees to the letters and the replies of a turn, from
+    /// these places on, where they or its message have another.
+    async fn cross_tenants(
+        &mut self,
+        record: &Record,
+        cause: &Delivery,
+        from: (usize, usize),
+    ) -> Result<(), Error> {
+        let Output { effects, asked_in, .. } = &mut *self.output;
+        if cause.stored.tenant != record.tenant {
+            asked_in
+                .extend(effects.replies[from.1..].iter().map(|reply| (reply.request, record.tenant.clone())));
+        }
+        for Letter { envelope, .. } in &mut effects.letters[from.0..] {
+            if envelope.tenant != record.tenant
+                && let keys = self.context.keys(record.tenant.as_deref(), &[&envelope.body]).await
+                && let Some(body) = keys.redraft(&envelope.body)?
+            {
+                envelope.body = body.to_vec();
+            }
+        }
+        Ok(())
     }
 
     async fn give(&mut self, arrival: &Arrival<'_>, instance: &mut Opened) -> Result {
@@ -185,9 +216,9 @@ impl Batch<'_> {
         self.output.report(name, faults::LATE_MESSAGE.error(why));
         let handler = self.definition.on_late.get(input.name);
         if let Some(handler) = handler {
-            let snapshot = |Opened { record, progress, .. }: &Opened| {
+            let snapshot = |Opened { record, progress, keys, .. }: &Opened| {
                 self.definition.knows(record, progress.version).map_err(failed)?;
-                Ok::<_, Failure>(Snapshot::new(record, progress, Some(self.definition)))
+                Ok::<_, Failure>(Snapshot::new(record, progress, keys, Some(self.definition)))
             };
             self.stray(handler, delivery, instance.map(snapshot).transpose()?)?;
         }

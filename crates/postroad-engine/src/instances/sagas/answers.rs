@@ -96,7 +96,7 @@ impl<C: Message, R: DeserializeOwned + 'static> Read for Reply<C, R> {
     fn read(cause: Cause<'_>) -> Result<Self> {
         let Cause::Call(call, Ok(reply)) = cause else { return Err(mismatch()) };
         let value = crate::instances::calls::read_reply(&reply).map_err(|why| {
-            failed(faults::UNDECODABLE.error(format!("the call {:?} {call} {why}", C::NAME)))
+            failed(why.fault().error(format!("the call {:?} {call} {}", C::NAME, why.message())))
         })?;
         Ok(Self { value, call, of: PhantomData })
     }

@@ -9,14 +9,18 @@ use std::sync::Arc;
 
 use postroad_core::store::{InstanceKind, Record};
 use postroad_core::{Error, Lookup, faults};
+use postroad_keyring::Keys;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::answers::sealed::{Cause, Heard};
 pub use self::answers::{Failed, Own, Reply};
 use super::definition::{Definition, Input, Logic, settings};
+use super::instance::Opened;
 use super::runner::{Happening, failed};
 use super::turn::{Turn, kept_json};
+use crate::keyring::unreadable;
+use crate::messages::decode_json;
 use crate::{Delivery, Json, Message, Result};
 
 /// A state machine whose instances each have a state of type `S`, which starts as its default.
@@ -69,7 +73,7 @@ impl<S: Default + Serialize + DeserializeOwned + 'static> Saga<S> {
     pub fn new(name: impl Into<String>) -> Self {
         let logic = Logic::Saga(Transitions::default());
         let mut definition = Definition::new(name.into(), InstanceKind::Saga, logic);
-        definition.reads_state = |record, state| read_state::<S>(record, state).map(drop);
+        definition.reads_state = |record, keys, state| read_state::<S>(record, keys, state).map(drop);
         Self { definition, state: PhantomData }
     }
 
@@ -113,8 +117,9 @@ impl<S: Default + Serialize + DeserializeOwned + 'static> Saga<S> {
         from: u32,
         upgrade: impl Fn(Old) -> New + Send + Sync + 'static,
     ) -> Self {
-        let upgrade =
-            move |state: &str| Ok(Json::raw(&upgrade(serde_json::from_str(state)?))?.get().to_owned());
+        let upgrade = move |keys: &Keys, state: &str| {
+            Ok(Json::raw(&upgrade(decode_json(keys, state.as_bytes())?))?.get().to_owned())
+        };
         if self.definition.upgrades.insert(from, Arc::new(upgrade)).is_some() {
             self.definition.noted_mistakes.push(format!("has two upgrades from version {from}"));
         }
@@ -130,7 +135,7 @@ impl<S: Default + Serialize + DeserializeOwned + 'static> Saga<S> {
     ) -> Self {
         let erased: Transition = Arc::new(move |turn, cause| {
             let mut state = turn.state()?;
-            transition(&mut state, I::read(cause)?, turn)?;
+            transition(&mut state, turn.delivery.keys.enter(|| I::read(cause)).0?, turn)?;
             turn.instance.record.state = kept_json("the state", &state).map_err(failed)?.get().into();
             turn.instance.progress.version = turn.definition.version;
             Ok(())
@@ -153,18 +158,16 @@ impl Turn<'_> {
         if self.is_new() {
             return Ok(S::default());
         }
-        let state = self
-            .definition
-            .upgraded(&self.instance.record, self.instance.progress.version)
-            .map_err(failed)?;
-        read_state(&self.instance.record, &state).map_err(failed)
+        let Opened { record, progress, keys, .. } = &*self.instance;
+        let state = self.definition.upgraded(record, keys, progress.version).map_err(failed)?;
+        read_state(record, keys, &state).map_err(failed)
     }
 }
 
-fn read_state<S: DeserializeOwned>(record: &Record, state: &str) -> Result<S, Error> {
-    serde_json::from_str(state).map_err(|error| {
-        let expected = std::any::type_name::<S>();
-        faults::STATE_UNREADABLE.error(format!("the state of {} is not a {expected}: {error}", record.id))
+fn read_state<S: DeserializeOwned>(record: &Record, keys: &Keys, state: &str) -> Result<S, Error> {
+    decode_json(keys, state.as_bytes()).map_err(|error| {
+        let what = format!("the state of {} is not a {}", record.id, std::any::type_name::<S>());
+        unreadable(faults::STATE_UNREADABLE, what, &error)
     })
 }
 

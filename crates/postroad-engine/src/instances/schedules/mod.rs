@@ -16,6 +16,7 @@ pub use self::turns::ScheduleReport;
 pub(super) use self::turns::apply;
 use super::definition::{Definition, Input, Logic};
 use crate::context::Context;
+use crate::keyring::Drafts;
 use crate::messages::Template;
 use crate::{Json, Message, NotFound, Outgoing, Retention};
 
@@ -224,6 +225,7 @@ pub(crate) async fn declare(context: &Context) -> Result<()> {
         letters.push(Outgoing::from(schedule.clone()).seal(context, false)?);
     }
     if !letters.is_empty() {
+        Drafts::of_letters(&mut letters).seal_or_erase(context, None).await?;
         context.store.send(&letters, None).await?;
         context.wake(postroad_core::store::Wake::MESSAGES);
     }

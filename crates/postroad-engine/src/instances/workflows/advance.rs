@@ -14,6 +14,7 @@ use crate::instances::Turn;
 use crate::instances::content::{Body, Content};
 use crate::instances::journal::{Act, Entry, Event, Journal};
 use crate::instances::progress::MadeCall;
+use crate::instances::progress::Progress;
 use crate::instances::runner::{Happening, failed};
 use crate::{Outgoing, Result};
 
@@ -43,14 +44,9 @@ impl Code {
                 let why = format!("the workflow {} has a journal from a newer build: {why}", turn.id());
                 return Err(failed(faults::STATE_NEWER.error(why)));
             }
-            Err(Stop::Diverged(why)) => {
-                let why = limits::error_text(&why);
-                turn.report(faults::CODE_DIVERGED, &format!("is parked: {why}"));
-                if turn.instance.progress.obstacle.as_ref() != Some(&why) {
-                    turn.note(format!("parked: {why}"), None);
-                }
-                (turn.instance.record.status, turn.instance.progress.obstacle) = (Status::Parked, Some(why));
-            }
+            Err(Stop::Diverged(why)) => turn.park(faults::CODE_DIVERGED, &why),
+            Err(Stop::Unreadable(error)) if error.is_transient() => return Err(failed(error)),
+            Err(Stop::Unreadable(error)) => turn.park(error.fault(), error.message()),
         }
         Ok(())
     }
@@ -62,6 +58,7 @@ impl Code {
                 faults::STATE_NEWER.error(format!("its journal is from a newer build: {why}"))
             }
             Stop::Diverged(why) => faults::CODE_DIVERGED.error(why),
+            Stop::Unreadable(error) => error,
         })
     }
 
@@ -70,16 +67,22 @@ impl Code {
         let instance = &mut *turn.instance;
         // After a turn in this step, the stamp no longer says where the journal ends.
         let stamp = instance.stored.filter(|_| !instance.changed);
-        if let Some(run) = instance.run.take().or_else(|| cache.take(instance.record.id, stamp)) {
+        let (kept, Progress { journal, inbox, .. }) =
+            (instance.run.take().or_else(|| cache.take(instance.record.id, stamp)), &instance.progress);
+        let (record, unseen) =
+            (&instance.record, Vec::from_iter(inbox.iter().filter_map(|(_, it)| it.json())));
+        if let Some(mut run) = kept
+            && run.unlock(turn.context, unseen.clone()).await
+        {
             return Ok(Ok(run));
         }
-        let (record, journal) = (&instance.record, &instance.progress.journal);
         let mut run =
             Run::new(record.id, record.tenant.clone(), &turn.definition.inputs, turn.context.entropy.clone());
         let entries = journal.read(record, &*turn.context.store).await.map_err(failed)?;
         if !entries.is_empty() {
             turn.output.count(Counter::WorkflowsReplayed);
         }
+        run.unlock(turn.context, entries.iter().filter_map(Entry::json).chain(unseen).collect()).await;
         Ok(run.replay(self, entries).map(|()| run))
     }
 
@@ -115,6 +118,22 @@ impl Code {
 }
 
 impl Turn<'_> {
+    fn park(&mut self, fault: &'static postroad_core::Fault, why: &str) {
+        let why = limits::error_text(why);
+        self.report(fault, &format!("is parked: {why}"));
+        if self.instance.progress.obstacle.as_ref() != Some(&why) {
+            self.note(format!("parked: {why}"), None);
+        }
+        (self.instance.record.status, self.instance.progress.obstacle) = (Status::Parked, Some(why));
+    }
+
+    /// A part of the message as the journal can keep it, which is encrypted for the instance's own tenant.
+    fn adopt(&self, text: &[u8]) -> Result<Vec<u8>> {
+        let is_foreign = self.delivery.tenant() != self.tenant();
+        let redrafted = if is_foreign { self.delivery.keys.redraft(text).map_err(failed)? } else { None };
+        Ok(redrafted.map_or_else(|| text.to_vec(), |text| text.to_vec()))
+    }
+
     /// Sends a workflow that is ending the messages that its code never took. They then come as late ones.
     pub(in crate::instances) async fn return_unread(&mut self) -> Result {
         let (record, progress) = (&self.instance.record, &self.instance.progress);
@@ -158,11 +177,17 @@ fn event(turn: &mut Turn<'_>, happening: Happening<'_>) -> Result<Option<Event>>
     Ok(match happening {
         Happening::Message(input) => {
             (input.check)(turn.delivery)?;
-            let content =
-                Content::new(turn.delivery.name(), turn.delivery.content_type(), turn.delivery.body());
+            let content = Content::new(
+                turn.delivery.name(),
+                turn.delivery.content_type(),
+                &turn.adopt(turn.delivery.body())?,
+            );
             Some(if input.starts { start(turn, content) } else { Event::Received(content) })
         }
-        Happening::Answered(MadeCall { number, .. }, Ok(reply)) => Some(Event::Replied { number, reply }),
+        Happening::Answered(MadeCall { number, .. }, Ok(reply)) => Some(Event::Replied {
+            number,
+            reply: serde_json::from_slice(&turn.adopt(reply.get().as_bytes())?)?,
+        }),
         Happening::Answered(MadeCall { number, .. }, Err(error)) => {
             Some(Event::Failed { number, why: error.text, ran: error.ran })
         }

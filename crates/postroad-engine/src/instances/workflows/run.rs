@@ -13,7 +13,10 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use postroad_core::Error;
+use postroad_core::store::Subject;
 use postroad_core::{Entropy, InstanceId, Timestamp, limits, lock};
+use postroad_keyring::Keys;
 use serde_json::value::RawValue;
 
 use super::isolation::{is_refusal, isolated};
@@ -32,6 +35,9 @@ pub(in crate::instances) struct Run {
     flow: Flow,
     code: Option<BoxFuture<'static, Returned>>,
     woken: Arc<Woken>,
+    /// Those of all that its code has been shown, and the subjects among them whose values it may have in memory.
+    keys: Keys,
+    living: BTreeSet<Subject>,
 }
 
 #[derive(Default)]
@@ -48,6 +54,8 @@ pub(super) enum Stop {
     Diverged(String),
     /// The journal has a marker that this code lacks.
     Newer(String),
+    /// Something encrypted cannot be read.
+    Unreadable(Error),
 }
 
 /// What the code asks of its instance.
@@ -233,7 +241,22 @@ impl Run {
         let receivable =
             inputs.iter().filter(|input| !input.starts).map(|input| input.names().collect()).collect();
         let shared = Arc::new(Mutex::new(Shared { input, receivable, entropy, ..Shared::default() }));
-        Self { flow: Flow { shared, id, tenant: tenant.map(Into::into) }, code: None, woken: Arc::default() }
+        Self {
+            flow: Flow { shared, id, tenant: tenant.map(Into::into) },
+            code: None,
+            woken: Arc::default(),
+            keys: Keys::default(),
+            living: BTreeSet::new(),
+        }
+    }
+
+    /// Fetches the keys of these texts, and again those that it had. Returns `false` if the code has seen values that
+    /// have been erased since, and so must be run anew.
+    pub async fn unlock(&mut self, context: &crate::context::Context, texts: Vec<&RawValue>) -> bool {
+        texts.iter().for_each(|text| self.keys.want(self.flow.tenant(), text.get().as_bytes()));
+        context.unlock(vec![&mut self.keys], None).await;
+        let seen = std::mem::replace(&mut self.living, self.keys.living().collect());
+        seen.is_subset(&self.living)
     }
 
     pub(super) fn replay(&mut self, code: &Code, journal: Vec<Entry>) -> Result<(), Stop> {
@@ -262,14 +285,19 @@ impl Run {
             (shared.now, shared.events, shared.polling) = (shared.now.max(at), shared.events + 1, true);
             shared.admit(event)
         };
-        let (returned, spawned) = isolated(|| {
-            catch_unwind(AssertUnwindSafe(|| {
-                if let Some(input) = input {
-                    self.code = Some((code.0)(&input, self.flow.clone())?);
-                }
-                self.settle(wakers)
-            }))
+        let ((returned, spawned), reading) = self.keys.clone().enter(|| {
+            isolated(|| {
+                catch_unwind(AssertUnwindSafe(|| {
+                    if let Some(input) = input {
+                        self.code = Some((code.0)(&input, self.flow.clone())?);
+                    }
+                    self.settle(wakers)
+                }))
+            })
         });
+        if let Some(error) = reading.error() {
+            return Err(Stop::Unreadable(error));
+        }
 
         let shared = &mut *lock(&self.flow.shared);
         let returned = returned.unwrap_or_else(|panic| {
@@ -370,7 +398,7 @@ fn is_same(recorded: &Act, act: &Act, formerly: &[&str]) -> bool {
 /// Completes a sentence about the code or the journal.
 fn describe(act: &Act) -> String {
     let message = |verb, content: &Content| {
-        let body = String::from_utf8_lossy(&content.bytes().1).into_owned();
+        let body = content.shown();
         format!("{verb} {:?} with {}", content.name, &body[..body.floor_char_boundary(200)])
     };
     match act {

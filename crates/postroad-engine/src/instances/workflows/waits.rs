@@ -88,7 +88,7 @@ impl<R: DeserializeOwned + 'static> Future for Call<R> {
         match ready!(self.wait.poll(context)) {
             Event::Replied { reply, .. } => match read_reply(&reply) {
                 Ok(reply) => Poll::Ready(Ok(reply)),
-                Err(why) => self.wait.diverge(format!("the call {why}")),
+                Err(why) => self.wait.diverge(format!("the call {}", why.message())),
             },
             Event::Failed { why, ran, .. } => Poll::Ready(Err(CallError { text: why, ran })),
             _ => self.wait.diverge("the journal has a sleep in place of this call".into()),

@@ -6,7 +6,7 @@ use postroad_core::groups::GroupCounts;
 use postroad_engine::{App, Bus, Limit, Outgoing, Seal};
 
 use super::Result;
-use super::scenarios::{STUCK, Work, check};
+use super::scenarios::{KEYS, STUCK, Work, check};
 
 const GROUP: &str = "bench";
 
@@ -18,11 +18,14 @@ pub(super) struct Features {
     /// Send the messages as one group, and measure until that has ended
     #[arg(long)]
     grouped: bool,
+    /// Encrypt each whole body, under the key of one of 10,000 subjects
+    #[arg(long)]
+    encrypted: bool,
 }
 
 impl Features {
     pub fn is_given(&self) -> bool {
-        self.limited || self.grouped
+        self.limited || self.grouped || self.encrypted
     }
 
     pub fn app(&self, app: App) -> App {
@@ -30,7 +33,8 @@ impl Features {
         if self.limited { app.limit::<Work>(&limit) } else { app }
     }
 
-    pub fn message(&self, message: Outgoing) -> Outgoing {
+    pub fn message(&self, n: usize, message: Outgoing) -> Outgoing {
+        let message = if self.encrypted { message.encrypt(format!("subject-{}", n % KEYS)) } else { message };
         if self.grouped { message.group(GROUP) } else { message }
     }
 

@@ -240,7 +240,10 @@ impl Bench {
             ("--floor", self.floor && (self.scenario.is_trial() || is(Scenario::Relay))),
             ("--to", self.to.is_some() && !is(Scenario::Relay)),
             ("--metrics or --history", self.watching.is_given() && !self.scenario.has_one_queue()),
-            ("--limited or --grouped", self.features.is_given() && !self.scenario.has_one_queue()),
+            (
+                "--limited, --grouped or --encrypted",
+                self.features.is_given() && !self.scenario.has_one_queue(),
+            ),
             ("--finished, --expired or --timers", !self.ballast.is_empty() && self.scenario.is_trial()),
         ];
         if let Some((option, _)) = misplaced.iter().find(|(_, misplaced)| *misplaced) {
@@ -303,7 +306,7 @@ impl Bench {
             (Scenario::Transactional | Scenario::Send | Scenario::Append, _) => 40_000,
         };
         let messages = self.messages.unwrap_or(usual) as usize;
-        let scratch = Scratch::beside(store)?;
+        let scratch = Scratch::beside(&store.clone().without_keys())?;
         console::say(format!("measuring in {}, which is removed afterwards", scratch.options()));
         let measured = async {
             let extras = (&self.ballast, &self.watching, &self.features);

@@ -182,7 +182,7 @@ async fn handle(
         _ => work(n),
     };
     if scenario != Scenario::Latency {
-        fill(bus, messages, |n| features.message(message(n)), progress).await?;
+        fill(bus, messages, |n| features.message(n, message(n)), progress).await?;
     }
 
     let tally = Arc::new(Tally {
@@ -254,7 +254,7 @@ async fn trickle(
     for n in 0..messages {
         ticks.tick().await;
         sends.push(Instant::now());
-        node.bus().send(features.message(work(n))).await?;
+        node.bus().send(features.message(n, work(n))).await?;
         progress.set_position(n as u64);
     }
     Ok(sends)

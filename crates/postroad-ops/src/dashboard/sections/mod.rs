@@ -6,6 +6,7 @@ mod dead_letters;
 mod flow;
 mod groups;
 mod instances;
+mod keyring;
 mod limits;
 mod messages;
 mod overview;
@@ -37,6 +38,7 @@ const SECTIONS: &[fn(Routes) -> Routes] = &[
     transports::add,
     cluster::add,
     tenants::add,
+    keyring::add,
     audit::add,
     why::add,
 ];

@@ -16,8 +16,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use postroad::async_trait;
 use postroad::testing::MemoryQueue;
-use postroad::transport::{Frame, Receiver, Sender, Shipped, Terms, Transport, Trouble, async_trait};
+use postroad::transport::{Frame, Receiver, Sender, Shipped, Terms, Transport, Trouble};
 use postroad::{
     App, Bus, Endpoint, Format, Listener, Message, Node, Outgoing, Policy, Relay, Result, Step, faults,
 };

@@ -1,0 +1,3 @@
+drop table postroad.erasures;
+drop table postroad.subjects;
+drop table postroad.keyring;
