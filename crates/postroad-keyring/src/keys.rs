@@ -161,7 +161,7 @@ impl Keys {
             let (content_type, text) = plain.as_ref().map_or((content_type, body), |plain| parts(plain));
             count = if self.is_empty() { 0 } else { fields(text).count() };
             decode(text, content_type).map_err(|error| match error.downcast_ref() {
-                Some(json) if is_at_a_field(json, text) => Box::new(still_encrypted()),
+                Some(json) if is_at_a_field(json, text) => still_encrypted().into(),
                 Some(json) if plain.is_some() => format!("once decrypted, it {}", misfit(json)).into(),
                 _ if plain.is_some() => "once decrypted, its codec refuses it".into(),
                 _ => error,

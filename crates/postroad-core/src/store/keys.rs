@@ -44,7 +44,7 @@ pub trait KeyTables: Send + Sync {
     ) -> Result<usize>;
 
     /// Returns the subject as it is afterwards.
-    async fn mark_subject(&self, subject: &Subject, mark: Mark<'_>) -> Result<SubjectRow>;
+    async fn mark_subject(&self, subject: &Subject, mark: SubjectMark<'_>) -> Result<SubjectRow>;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -121,7 +121,7 @@ pub enum SubjectList {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mark<'a> {
+pub enum SubjectMark<'a> {
     /// Sets or lifts its hold, unless it has been erased.
     Hold(Option<&'a str>),
     /// Destroys its key and records why, unless it is held or has been erased.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use postroad_core::store::{Mark, Subject, SubjectRow};
+use postroad_core::store::{SubjectMark, Subject, SubjectRow};
 use postroad_core::{Counter, Error, Result, after, faults, limits};
 use postroad_keyring::Vault;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -74,7 +74,7 @@ impl SubjectHandle {
         limits::check_text("the subject", &self.subject.name)
     }
 
-    async fn mark(&self, mark: Mark<'_>) -> Result<SubjectRow> {
+    async fn mark(&self, mark: SubjectMark<'_>) -> Result<SubjectRow> {
         self.check()?;
         self.bus.0.vault.store().await?.mark_subject(&self.subject, mark).await
     }
@@ -89,7 +89,7 @@ impl SubjectHandle {
     /// views that were made from its data. It is not complete until it is [verified](Self::verify).
     pub async fn erase(&self, why: &str) -> Result<Erasure> {
         let (context, was_erased) = (&self.bus.0, self.erasure().await?.is_some());
-        let row = self.mark(Mark::Erase(&limits::error_text(why))).await?;
+        let row = self.mark(SubjectMark::Erase(&limits::error_text(why))).await?;
         let hold = row.hold.clone().unwrap_or_default();
         let held = || faults::LEGAL_HOLD.error(format!("{} is under a legal hold: {hold}", self.subject));
         let erasure = Erasure::of(row).ok_or_else(|| self.counted(held()))?;
@@ -149,7 +149,7 @@ impl SubjectHandle {
                 "only a node can reach its app's ancillary stores, and none has verified it yet",
             ));
         }
-        self.mark(Mark::Verified).await.map(Erasure::of)
+        self.mark(SubjectMark::Verified).await.map(Erasure::of)
     }
 
     async fn drop_all_made(&self, fences: bool) -> Result<()> {
@@ -178,12 +178,12 @@ impl SubjectHandle {
         limits::check_text("the reason for a hold", why)?;
         let erased =
             || self.counted(faults::SUBJECT_ERASED.error(format!("{} has been erased", self.subject)));
-        self.mark(Mark::Hold(Some(why))).await?.hold.map(drop).ok_or_else(erased)
+        self.mark(SubjectMark::Hold(Some(why))).await?.hold.map(drop).ok_or_else(erased)
     }
 
     /// Lifts its hold, and returns whether it had one.
     pub async fn release(&self) -> Result<bool> {
         let is_held = self.row().await?.is_some_and(|row| row.hold.is_some());
-        if is_held { self.mark(Mark::Hold(None)).await.map(|_| true) } else { Ok(false) }
+        if is_held { self.mark(SubjectMark::Hold(None)).await.map(|_| true) } else { Ok(false) }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use postroad_core::store::{
-    AnyConnection, DataKey, ErasureRow, KeyEdition, KeyTables, Mark, RingKey, Subject, SubjectList,
+    AnyConnection, DataKey, ErasureRow, KeyEdition, KeyTables, SubjectMark, RingKey, Subject, SubjectList,
     SubjectRow,
 };
 use postroad_core::{MessageId, Result};
@@ -128,17 +128,17 @@ impl KeyTables for Memory {
         .await
     }
 
-    async fn mark_subject(&self, subject: &Subject, mark: Mark<'_>) -> Result<SubjectRow> {
+    async fn mark_subject(&self, subject: &Subject, mark: SubjectMark<'_>) -> Result<SubjectRow> {
         self.call(|tables| {
             let (number, at) = (tables.keys.erasure + 1, tables.now);
             let row = tables.subject(subject);
             match (mark, &mut row.erasure) {
-                (Mark::Hold(why), None) => row.hold = why.map(Into::into),
-                (Mark::Erase(why), None) if row.hold.is_none() => {
+                (SubjectMark::Hold(why), None) => row.hold = why.map(Into::into),
+                (SubjectMark::Erase(why), None) if row.hold.is_none() => {
                     (row.key, row.erasure) =
                         (None, Some(ErasureRow { number, at, why: why.into(), verified: None }));
                 }
-                (Mark::Verified, Some(erasure)) => _ = erasure.verified.get_or_insert(at),
+                (SubjectMark::Verified, Some(erasure)) => _ = erasure.verified.get_or_insert(at),
                 _ => {}
             }
             let row = row.clone();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_core::store::{
-    AnyConnection, DataKey, ErasureRow, KeyEdition, KeyTables, Mark, RingKey, Subject, SubjectList,
+    AnyConnection, DataKey, ErasureRow, KeyEdition, KeyTables, SubjectMark, RingKey, Subject, SubjectList,
     SubjectRow,
 };
 use postroad_core::{MessageId, Result, Timestamp};
@@ -148,18 +148,18 @@ impl KeyTables for SqlStore {
         session.finish(None).await.map(|()| count)
     }
 
-    async fn mark_subject(&self, subject: &Subject, mark: Mark<'_>) -> Result<SubjectRow> {
+    async fn mark_subject(&self, subject: &Subject, mark: SubjectMark<'_>) -> Result<SubjectRow> {
         let (mut session, id) = (self.driver.session(Access::Patient).await?, subject.id());
         let last: i64 = session.one("select last from postroad.erasures for update", &[]).await?;
         let sql =
             "insert into postroad.subjects (id, tenant, name) values ($1, $2, $3) on conflict do nothing";
         session.execute(sql, params![id, subject.tenant.as_deref(), &*subject.name]).await?;
         match mark {
-            Mark::Hold(why) => {
+            SubjectMark::Hold(why) => {
                 let sql = "update postroad.subjects set hold = $2 where id = $1 and erasure is null";
                 session.execute(sql, params![id, why]).await?;
             }
-            Mark::Erase(why) => {
+            SubjectMark::Erase(why) => {
                 let sql = "update postroad.subjects
                            set version = null, wrapped = null, erasure = $2, erased = postroad.now(), why = $3
                            where id = $1 and erasure is null and hold is null";
@@ -167,7 +167,7 @@ impl KeyTables for SqlStore {
                     session.execute("update postroad.erasures set last = $1", params![last + 1]).await?;
                 }
             }
-            Mark::Verified => {
+            SubjectMark::Verified => {
                 let sql = "update postroad.subjects set verified = postroad.now()
                            where id = $1 and erasure is not null and verified is null";
                 session.execute(sql, params![id]).await?;

@@ -227,7 +227,7 @@ async fn a_node_verifies_an_erasure_in_a_tenants_own_store_by_itself(store: Test
 
     // As by a command that was killed at once.
     let subject = postroad_core::store::Subject { tenant: Some("north".into()), name: "ada".into() };
-    node.bus().store().mark_subject(&subject, postroad_core::store::Mark::Erase("")).await.unwrap();
+    node.bus().store().mark_subject(&subject, postroad_core::store::SubjectMark::Erase("")).await.unwrap();
     let erasure = async || north.subject("ada").erasure().await.unwrap().unwrap();
     eventually("it is verified", async || erasure().await.verified_at.is_some()).await;
     assert_eq!(north.projection("last").get::<String>("ada").await.unwrap(), None);
