@@ -15,7 +15,7 @@ use tokio::sync::{Notify, RwLock, RwLockReadGuard};
 use crate::context::Context;
 use crate::events::names;
 use crate::messages::decode_body;
-use crate::{App, Bus, Codec, Delivery, Message, Node, projections};
+use crate::{App, Bus, Delivery, Message, Node, projections};
 
 /// Runs an app for a test. Nothing is handled between calls, so a test decides the order of events.
 ///

@@ -31,8 +31,8 @@ pub struct StoreOptions {
     pub(crate) locator: Option<Locator>,
     pub(crate) only_listed_tenants: bool,
     pub(crate) governed: bool,
-    keyring: Option<Keyring>,
-    key_store: Option<Arc<Self>>,
+    pub(crate) keyring: Option<Keyring>,
+    pub(crate) key_store: Option<Arc<Self>>,
     /// Present for a guest.
     #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
     pub(crate) brake: Option<Arc<Brake>>,

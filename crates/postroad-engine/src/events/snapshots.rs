@@ -147,7 +147,7 @@ impl EventReader<'_> {
         let subjects = keys.living().map(|subject| subject.name).collect();
         let read = || match serde_json::from_str::<Stored>(&json)? {
             stored if stored.code != code => Err("other code made it".into()),
-            Stored { version, state, .. } => Ok(Folded {
+            Stored { version, state, .. } => Ok::<_, BoxError>(Folded {
                 state: keys.read(state.get().as_bytes(), Meta::JSON, |json, _| (snapshots.read)(json))?.0,
                 version,
             }),

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use crate::Message;
 use crate::messages::decode_body;
-use crate::{Codec, Message};
 
 /// A message's type and body.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use postroad_core::store::{SubjectMark, Subject, SubjectRow};
+use postroad_core::store::{Subject, SubjectMark, SubjectRow};
 use postroad_core::{Counter, Error, Result, after, faults, limits};
 use postroad_keyring::Vault;
 use tokio::time::{Instant, sleep, timeout_at};

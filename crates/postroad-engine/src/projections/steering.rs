@@ -1,6 +1,6 @@
 //! What an operator can tell a reader.
 
-use postroad_core::readers::{ReaderKind, ReaderState, Rebuild};
+use postroad_core::readers::{ReaderKind, ReaderState};
 use postroad_core::store::{Folder, Shadow};
 use postroad_core::{Result, Timestamp, faults};
 

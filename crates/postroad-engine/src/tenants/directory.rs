@@ -81,7 +81,7 @@ impl Directory {
         let main = Site::new(MAIN, Role::Main, options, monitor);
         let _ = main.store.set(store.clone());
         let ancillary = |(name, own): &(String, StoreOptions)| {
-            let site = Site::new(name, Role::Ancillary(own.clone()), options, monitor);
+            let site = Site::new(name, Role::Ancillary(own.clone().into()), options, monitor);
             (site.id, site)
         };
         let guests = BTreeMap::from_iter(wiring.ancillaries.iter().map(ancillary));
@@ -278,7 +278,7 @@ impl Directory {
             (Some(opener), ..) => opener(&site.name),
             (None, Role::Ancillary(own), Some(brake)) => {
                 self.store.identify(Some(MAIN)).await?;
-                let options = self.options.host(own.clone(), brake);
+                let options = self.options.host((**own).clone(), brake);
                 postroad_stores::open_guest(&options, &site.name, true, &self.monitor).await?
             }
             (None, Role::Tenant(location), Some(brake)) => {

@@ -24,7 +24,7 @@ const UNTRIED: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(crate) enum Role {
     Main,
-    Ancillary(StoreOptions),
+    Ancillary(Box<StoreOptions>),
     Tenant(Location),
 }
 

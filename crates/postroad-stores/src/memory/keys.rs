@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use postroad_core::store::{
-    AnyConnection, DataKey, ErasureRow, KeyEdition, KeyTables, SubjectMark, RingKey, Subject, SubjectList,
+    AnyConnection, DataKey, ErasureRow, KeyEdition, KeyTables, RingKey, Subject, SubjectList, SubjectMark,
     SubjectRow,
 };
 use postroad_core::{MessageId, Result};

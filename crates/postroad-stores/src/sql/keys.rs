@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_core::store::{
-    AnyConnection, DataKey, ErasureRow, KeyEdition, KeyTables, SubjectMark, RingKey, Subject, SubjectList,
+    AnyConnection, DataKey, ErasureRow, KeyEdition, KeyTables, RingKey, Subject, SubjectList, SubjectMark,
     SubjectRow,
 };
 use postroad_core::{MessageId, Result, Timestamp};

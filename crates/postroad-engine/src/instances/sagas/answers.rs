@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use postroad_core::{MessageId, faults};
+use postroad_core::MessageId;
 use serde::de::DeserializeOwned;
 
 use self::sealed::{Cause, Heard, Read};

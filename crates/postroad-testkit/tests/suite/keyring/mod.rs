@@ -20,9 +20,7 @@ use postroad_testkit::{Kind, TestStore, eventually, on_stores, sighted};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::engine::lab::{
-    AGES, DAY, dead, dead_faults, depth, eager, errors, numbers, replay, reports, shift_clock,
-};
+use crate::engine::lab::{AGES, DAY, dead, dead_faults, depth, eager, errors, numbers, reports, shift_clock};
 
 type Text = Protected<String>;
 

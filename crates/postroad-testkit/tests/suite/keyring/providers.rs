@@ -153,8 +153,8 @@ async fn a_missing_or_wrong_key_file_is_named(store: TestStore) {
     is_refused(connect(&wrong).await.keyring().rotate().await, faults::ROTATION_FAILED, "key 1 stays in use");
 
     let text = std::fs::read_to_string(&right).unwrap();
-    let utf16 =
-        [0xff, 0xfe].into_iter().chain(text.replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes));
+    let text_of_windows = text.replace('\n', "\r\n");
+    let utf16 = [0xff, 0xfe].into_iter().chain(text_of_windows.encode_utf16().flat_map(u16::to_le_bytes));
     std::fs::write(&wrong, Vec::from_iter(utf16)).unwrap();
     send(&wrong).await.unwrap();
     for damaged in [&text[..text.len() - 3], "", "\0", &text.replace("key-1 ", "key-1 A")] {
