@@ -90,6 +90,11 @@ impl Answer {
     /// The name of its type.
     pub const NAME: &str = "postroad.answer";
 
+    /// If the envelope is an answer's, its request. It travels with no tenant, and belongs to that request's.
+    pub fn request_of(envelope: &Envelope) -> Option<MessageId> {
+        envelope.meta.causation.filter(|_| envelope.name == Self::NAME)
+    }
+
     pub fn letter(&self, id: MessageId, meta: Meta) -> Letter {
         Letter {
             envelope: Envelope {

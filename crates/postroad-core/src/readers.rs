@@ -88,6 +88,9 @@ pub struct Rebuild {
     pub accepted: u64,
     /// Why its tables could not be made, or switched to.
     pub obstacle: Option<String>,
+    /// The live version has gaps from before it began.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fills_gaps: bool,
 }
 
 /// How far one shard of a reader has come.
@@ -203,8 +206,10 @@ impl ReaderState {
     /// Begins a rebuild, where none is under way.
     pub fn begin_rebuild(&mut self, started: Timestamp) {
         let record = &mut self.record;
-        (record.generations, record.has_gaps) = (record.generations + 1, false);
-        record.rebuild = Some(Rebuild { generation: record.generations, started, ..Rebuild::default() });
+        record.generations += 1;
+        let fills_gaps = std::mem::take(&mut record.has_gaps);
+        record.rebuild =
+            Some(Rebuild { generation: record.generations, started, fills_gaps, ..Rebuild::default() });
         self.checkpoints.iter_mut().for_each(|checkpoint| (checkpoint.rebuilt, checkpoint.errors) = (0, 0));
     }
 

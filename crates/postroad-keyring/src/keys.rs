@@ -47,21 +47,32 @@ impl Keys {
 
     /// Adds those of another text of the same tenant.
     pub fn want(&mut self, tenant: Option<&str>, text: &[u8]) {
-        self.add(tenant, Kind::Stored, text);
+        Kind::Stored
+            .find(text)
+            .flat_map(|(_, token)| token.subjects())
+            .for_each(|name| self.add(tenant, name));
     }
 
     /// Those for sealing the drafts in a text.
     pub fn of_drafts(tenant: Option<&str>, text: &[u8]) -> Self {
         let mut keys = Self::default();
-        keys.add(tenant, Kind::Draft, text);
+        keys.want_drafts(tenant, text);
         keys
     }
 
-    fn add(&mut self, tenant: Option<&str>, kind: Kind, text: &[u8]) {
-        for name in kind.find(text).flat_map(|(_, token)| token.subjects()) {
-            let new = || Arc::new(Wanted { tenant: tenant.map(Into::into), slots: BTreeMap::new() });
-            Arc::make_mut(self.0.get_or_insert_with(new)).slots.entry(name).or_insert(Slot::Unknown);
+    /// A header may also name subjects that a user's text has made up, which must get no keys.
+    fn want_drafts(&mut self, tenant: Option<&str>, text: &[u8]) {
+        for (_, token) in Kind::Draft.find(text) {
+            token.subject().into_iter().for_each(|name| self.add(tenant, name));
+            if let Some(plain) = token.header.contains('~').then(|| token.open_draft()).flatten() {
+                self.want_drafts(tenant, &plain);
+            }
         }
+    }
+
+    fn add(&mut self, tenant: Option<&str>, name: String) {
+        let new = || Arc::new(Wanted { tenant: tenant.map(Into::into), slots: BTreeMap::new() });
+        Arc::make_mut(self.0.get_or_insert_with(new)).slots.entry(name).or_insert(Slot::Unknown);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -153,7 +164,11 @@ impl Keys {
         let mut count = 0;
         let (result, reading) = self.enter(|| {
             let mut plain = None::<Secret>;
-            while let Some(token) = token::whole(plain.as_ref().map_or(body, |plain| parts(plain).1)) {
+            while let Some(token) = match &plain {
+                // What has been decrypted is not damaged, so there only a true token counts.
+                Some(plain) => token::whole(parts(plain).1).filter(|token| Token::parse(token).is_some()),
+                None => token::whole(body),
+            } {
                 let opened =
                     self.open(token).and_then(|(name, plain)| plain.ok_or_else(|| self.is_gone(&name)));
                 plain = Some(opened.inspect_err(scope::note)?);

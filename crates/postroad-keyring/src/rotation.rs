@@ -46,10 +46,22 @@ impl Vault {
             let key = self.ring.make(if with_first { 0 } else { provider }, last).await?;
             let is_ours = self.store().await?.add_to_ring(&key, None).await?;
             self.monitor.count(Counter::KeysRotated, is_ours.into());
+            if with_first
+                && !is_ours
+                && let Some(winner) = self.store().await?.ring(None).await?.pop()
+                && self.ring.unwrap(&winner).await?.0 != 0
+            {
+                let why = format!(
+                    "another has just made key {} under the old root key: run this again",
+                    winner.version
+                );
+                return Err(faults::ROTATION_FAILED.error(why));
+            }
             Ok(key.version)
         };
         rotated.await.map_err(|error: Error| {
             let stays = match last {
+                _ if error.is(faults::ROTATION_FAILED) => "its key was not stored".into(),
                 _ if error.is_outage() => "its key may not have been stored".into(),
                 Some(last) => format!("key {} stays in use", last.version),
                 None => "there is still no key".into(),

@@ -299,7 +299,9 @@ impl Vault {
                 let cache = lock(&self.cache);
                 (cache.edition, cache.is_empty(), cache.wiped)
             };
-            if known.is_some_and(|it| edition.erasure < it.erasure || edition.version < it.version) {
+            if known.is_some_and(|it| {
+                edition.origin != it.origin || edition.erasure < it.erasure || edition.version < it.version
+            }) {
                 self.forget();
             }
             if is_empty && wiped != edition.erasure {

@@ -53,6 +53,8 @@ pub struct KeyEdition {
     pub version: i64,
     /// The number of the latest erasure, or 0. Erasures commit in the order of their numbers.
     pub erasure: i64,
+    /// It changes with a failover or a restore, after which keys may be missing.
+    pub origin: i64,
 }
 
 /// A key that wraps data keys, and is wrapped by a provider's root key.

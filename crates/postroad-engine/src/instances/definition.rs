@@ -13,7 +13,7 @@ use super::progress::Progress;
 use super::{Stray, sagas, workflows};
 use crate::context::Context;
 use crate::keyring::unreadable;
-use crate::steps::decode;
+use crate::steps::{decode, subject_of};
 use crate::{Delivery, Message, Policy, Result};
 
 /// How long a finished instance is remembered: its state, result and history, and that its correlations were its.
@@ -78,12 +78,13 @@ pub(crate) struct Input {
     pub mapping: Option<Mapping>,
     /// Fails if the message cannot be read.
     pub(super) check: fn(&Delivery) -> Result,
+    pub(super) subject: fn(&[u8], &str) -> Option<String>,
 }
 
 impl Input {
     pub(super) fn addressed<M: Message>(starts: bool) -> Self {
         let check = |delivery: &Delivery| decode::<M>(delivery).map(drop);
-        Self { name: M::NAME, formerly: M::FORMERLY, starts, mapping: None, check }
+        Self { name: M::NAME, formerly: M::FORMERLY, starts, mapping: None, check, subject: subject_of::<M> }
     }
 
     pub(super) fn mapped<M: Message, L: IntoIterator<Item = Lookup>>(

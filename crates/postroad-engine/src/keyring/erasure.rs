@@ -152,7 +152,7 @@ impl SubjectHandle {
         self.mark(SubjectMark::Verified).await.map(Erasure::of)
     }
 
-    async fn drop_all_made(&self, fences: bool) -> Result<()> {
+    pub(super) async fn drop_all_made(&self, fences: bool) -> Result<()> {
         let main = &self.bus.0;
         main.directory.refresh().await?;
         let register = main.directory.register();

@@ -5,6 +5,7 @@ mod handle;
 mod protected;
 mod sealing;
 mod sources;
+mod sweeping;
 mod tending;
 mod witnesses;
 

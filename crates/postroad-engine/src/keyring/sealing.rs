@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use postroad_core::store::{AnyConnection, Effects};
-use postroad_core::{Error, Letter, Result};
+use postroad_core::{Answer, Error, Letter, Result};
 use postroad_keyring::{Keys, Within, token};
 
 use crate::context::Context;
@@ -63,7 +63,12 @@ impl<'a> Drafts<'a> {
     ) -> Self {
         let replies =
             effects.replies.iter_mut().filter_map(|it| Some((asked(it.request), it.body.as_mut().ok()?)));
-        let mut drafts = Self::of_letters(&mut effects.letters).and(replies);
+        let letters =
+            effects.letters.iter_mut().map(|Letter { envelope, .. }| match Answer::request_of(envelope) {
+                Some(request) => (asked(request), &mut envelope.body),
+                None => (envelope.tenant.as_deref(), &mut envelope.body),
+            });
+        let mut drafts = Self::default().and(letters).and(replies);
         let Some(changes) = effects.changes.as_deref_mut().filter(|_| token::any_drafts()) else {
             return drafts;
         };

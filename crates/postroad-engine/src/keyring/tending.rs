@@ -1,5 +1,5 @@
 //! What a node does for its keyring in the background, once it has one: it watches the provider, and if it is its app's
-//! eldest, rotates on schedule and verifies the erasures that nobody else has.
+//! eldest, rotates on schedule, verifies the erasures that nobody else has, and follows those that others have.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use postroad_keyring::Vault;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
+use super::sweeping::sweep;
 use crate::Bus;
 use crate::context::Context;
 
@@ -29,7 +30,9 @@ pub(crate) async fn tend(context: Arc<Context>) {
             }
         }
     };
-    let all = async { tokio::join!(biased; probe(&context, &has_schedule), reencrypt, verify(&context)) };
+    let all = async {
+        tokio::join!(biased; probe(&context, &has_schedule), reencrypt, verify(&context), follow(&context))
+    };
     context.stopping.run_until_cancelled(Box::pin(all)).await;
 }
 
@@ -64,6 +67,19 @@ async fn verify(context: &Arc<Context>) {
             });
         } else {
             after = 0;
+        }
+    }
+}
+
+async fn follow(context: &Arc<Context>) {
+    let (mut swept, is_out_of_reach) =
+        (0, context.vault.is_apart() || !context.wiring.ancillaries.is_empty());
+    while is_out_of_reach && !context.stopping.is_cancelled() {
+        sleep(context.wiring.settings.heartbeat * ERASURES).await;
+        if context.tends(&context.site)
+            && let Err(error) = Box::pin(sweep(context, &mut swept)).await
+        {
+            context.monitor.report("", &error);
         }
     }
 }

@@ -143,7 +143,7 @@ impl Outgoing {
         let subject = subject.into();
         self.body = self.body.and_then(|body| {
             limits::check_text("its subject", &subject).map_err(|error| error.message().to_owned())?;
-            if token::whole(&body).is_some() {
+            if token::whole_subject(&body).is_some() {
                 return Ok(body);
             }
             let content_type = self.meta.content_type.take().unwrap_or(Meta::JSON.into());

@@ -89,6 +89,7 @@ impl ProjectionHandle {
     pub async fn cancel_rebuild(&self) -> Result<()> {
         self.steer(|state, _| {
             let rebuild = state.record.rebuild.take().ok_or_else(|| unfit(state, "is not being rebuilt"))?;
+            state.record.has_gaps |= rebuild.fills_gaps;
             state.record.litter.extend(rebuild.prepared.then_some(rebuild.generation));
             Ok(None)
         })

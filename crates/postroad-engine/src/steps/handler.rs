@@ -124,7 +124,7 @@ pub(crate) trait Call: Send + Sync {
     }
 
     /// The subject under which its type encrypts this body.
-    fn subject(&self, _body: &[u8], _content_type: &str) -> Option<String> {
+    fn subject(&self, _name: &str, _body: &[u8], _content_type: &str) -> Option<String> {
         None
     }
 }
@@ -147,6 +147,11 @@ pub(crate) fn answer(
     Ok(())
 }
 
+/// Whom a plain body is to be encrypted for, if its type says that it is to be.
+pub(crate) fn subject_of<M: Message>(body: &[u8], content_type: &str) -> Option<String> {
+    M::Codec::decode(M::ENCRYPTED.then_some(body)?, content_type).ok()?.subject()
+}
+
 type Start<S, I, R> = for<'a> fn(&'a S, I, &'a mut Step) -> BoxFuture<'a, Result<R>>;
 
 pub(crate) fn erase<S, I, R>(state: S, start: Start<S, I, R>) -> Arc<dyn Call>
@@ -166,9 +171,8 @@ where
             <I::Message as Message>::Codec::decode(body, content_type).ok()?.key()
         }
 
-        fn subject(&self, body: &[u8], content_type: &str) -> Option<String> {
-            let body = <I::Message as Message>::ENCRYPTED.then_some(body)?;
-            <I::Message as Message>::Codec::decode(body, content_type).ok()?.subject()
+        fn subject(&self, _name: &str, body: &[u8], content_type: &str) -> Option<String> {
+            subject_of::<I::Message>(body, content_type)
         }
 
         fn call<'a>(&'a self, step: &'a mut Step) -> BoxFuture<'a, Result> {

@@ -15,7 +15,7 @@ pub(crate) use ending::{Heard, Obstacle, Subject, conclude};
 pub(crate) use execute::{CONFLICT_RERUNS, Executed, check_sends, execute, panic_text};
 pub(crate) use failure::Class;
 pub use failure::{Classify, Failure, Result};
-pub(crate) use handler::{Call, DynMiddleware, answer, decode, erase};
+pub(crate) use handler::{Call, DynMiddleware, answer, decode, erase, subject_of};
 pub use handler::{Handler, Input, Method, Middleware, Next};
 pub(crate) use output::Output;
 pub use policy::{OnDeadLetter, Policy};

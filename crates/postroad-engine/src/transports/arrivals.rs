@@ -106,7 +106,8 @@ impl Inlet {
             post.meta.headers.insert(SUBJECT.into(), subject.clone());
         }
         post.tenant = listener.tenant.clone().or(post.tenant);
-        let of_type = || routes().find_map(|route| route.call.subject(&post.body, post.meta.content_type()));
+        let of_type =
+            || routes().find_map(|route| route.call.subject(&name, &post.body, post.meta.content_type()));
         let subject = catch_unwind(AssertUnwindSafe(of_type)).ok().flatten();
         let replies = (self.answers && matches!(to, Destination::Queue(_))).then_some(&*self.queue);
         let letter = unsealed(post, name, to, replies)?;

@@ -219,8 +219,7 @@ async fn reapply(console: &Console, bus: &Bus, listed: Vec<Listed>, timeout: Dur
     // Every key is destroyed before any erasure is waited for.
     for Listed { subject, tenant, reason, .. } in bar.wrap_iter(listed.into_iter()) {
         let handle = bus.subject_of(tenant, subject);
-        let known = handle.erasure().await?;
-        if known.is_none() {
+        if handle.erasure().await?.is_none() {
             match handle.erase(&reason.unwrap_or_default()).await {
                 Ok(_) => erased += 1,
                 Err(error) if error.is(faults::LEGAL_HOLD) => {
@@ -231,7 +230,8 @@ async fn reapply(console: &Console, bus: &Bus, listed: Vec<Listed>, timeout: Dur
                 Err(error) => return Err(error.into()),
             }
         }
-        unverified.extend(known.is_none_or(|known| known.verified_at.is_none()).then_some(handle));
+        // Even one that is complete: its documents may have been restored apart from its key.
+        unverified.push(handle);
     }
     bar.set_length(unverified.len() as u64);
     bar.reset();

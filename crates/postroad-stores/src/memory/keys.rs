@@ -41,8 +41,10 @@ fn version(row: &SubjectRow) -> Option<i64> {
 #[async_trait]
 impl KeyTables for Memory {
     async fn key_edition(&self) -> Result<KeyEdition> {
-        self.call(|Tables { keys, .. }| Ok(KeyEdition { version: keys.version(), erasure: keys.erasure }))
-            .await
+        self.call(|Tables { keys, .. }| {
+            Ok(KeyEdition { version: keys.version(), erasure: keys.erasure, origin: 0 })
+        })
+        .await
     }
 
     async fn ring(&self, _: Option<&mut AnyConnection>) -> Result<Vec<RingKey>> {

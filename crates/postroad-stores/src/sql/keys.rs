@@ -50,10 +50,12 @@ impl SqlStore {
 #[async_trait]
 impl KeyTables for SqlStore {
     async fn key_edition(&self) -> Result<KeyEdition> {
-        let sql =
-            "select coalesce((select max(version) from postroad.keyring), 0), last from postroad.erasures";
-        let (version, erasure) = self.query(Access::Read, sql, &[]).await?.pop().unwrap_or_default();
-        Ok(KeyEdition { version, erasure })
+        let sql = format!(
+            "select coalesce((select max(version) from postroad.keyring), 0), last, {} from postroad.erasures",
+            self.driver.dialect().origin
+        );
+        let (version, erasure, origin) = self.query(Access::Read, &sql, &[]).await?.pop().unwrap_or_default();
+        Ok(KeyEdition { version, erasure, origin })
     }
 
     async fn ring(&self, within: Option<&mut AnyConnection>) -> Result<Vec<RingKey>> {

@@ -4,6 +4,10 @@ use std::cell::RefCell;
 use std::io;
 use std::sync::Once;
 
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Layer, registry::LookupSpan};
+
 thread_local!(static LOG: RefCell<Option<Vec<u8>>> = const { RefCell::new(None) });
 
 struct ThisThread;
@@ -19,11 +23,15 @@ impl io::Write for ThisThread {
     }
 }
 
+pub fn layer<S: tracing::Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
+    tracing_subscriber::fmt::layer().with_writer(|| ThisThread).with_filter(LevelFilter::WARN)
+}
+
 /// The lines since this thread last asked. The first call only begins to keep them.
 pub fn take() -> Vec<String> {
     static LISTEN: Once = Once::new();
     LISTEN.call_once(|| {
-        tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(|| ThisThread).init();
+        tracing_subscriber::registry().with(layer()).init();
         tracing::callsite::rebuild_interest_cache();
     });
     let log = LOG.replace(Some(Vec::new())).unwrap_or_default();

@@ -1,8 +1,7 @@
 //! What becomes of one message: it starts an instance, gets a turn on one, is early, or is late.
 
 use postroad_core::store::{InstanceKind, Outcome, Record, Status};
-use postroad_core::{Counter, InstanceId, Notice, Sought, Unanswered, faults, limits};
-use postroad_core::{Error, Letter};
+use postroad_core::{Answer, Counter, Error, InstanceId, Letter, Notice, Sought, Unanswered, faults, limits};
 use serde_json::value::RawValue;
 
 use super::{Arrival, Batch, failed};
@@ -126,7 +125,9 @@ impl Batch<'_> {
                 .extend(effects.replies[from.1..].iter().map(|reply| (reply.request, record.tenant.clone())));
         }
         for Letter { envelope, .. } in &mut effects.letters[from.0..] {
-            if envelope.tenant != record.tenant
+            if let Some(request) = Answer::request_of(envelope) {
+                asked_in.insert(request, record.tenant.clone());
+            } else if envelope.tenant != record.tenant
                 && let keys = self.context.keys(record.tenant.as_deref(), &[&envelope.body]).await
                 && let Some(body) = keys.redraft(&envelope.body)?
             {

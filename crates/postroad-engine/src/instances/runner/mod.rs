@@ -57,6 +57,10 @@ impl Call for Runner {
         self.definition.input(delivery.name()).map_or(Ok(()), |input| (input.check)(delivery))
     }
 
+    fn subject(&self, name: &str, body: &[u8], content_type: &str) -> Option<String> {
+        (self.definition.input(name)?.subject)(body, content_type)
+    }
+
     fn call<'a>(&'a self, step: &'a mut Step) -> BoxFuture<'a, Result> {
         Box::pin(async move {
             let failure = match self.run(step).await {

@@ -18,7 +18,11 @@ on_stores!([Memory]:
     a_workflow_whose_input_is_erased_is_parked_and_can_be_cancelled,
     a_snapshot_of_several_subjects_goes_with_any_of_them,
 );
-on_stores!([Postgres]: a_node_verifies_an_erasure_in_a_tenants_own_store_by_itself);
+on_stores!([Sqlite, Postgres]: an_app_that_was_stopped_drops_the_documents_of_its_ancillary_store);
+on_stores!([Postgres]:
+    a_node_verifies_an_erasure_in_a_tenants_own_store_by_itself,
+    a_process_drops_its_keys_when_their_tables_are_restored,
+);
 
 #[derive(Serialize, Deserialize, Message)]
 #[message(name = "paid")]
@@ -126,6 +130,9 @@ async fn a_dropped_document_is_absent_and_never_wrong_until_its_view_is_rebuilt(
     let bob = ("bob".to_owned(), (Some("bob".to_owned()), 5));
     assert_eq!(accounts.get::<Account>("ada").await.unwrap(), None);
     assert_eq!(accounts.list::<Account>(None, 1).await.unwrap(), std::slice::from_ref(&bob));
+    // The gap outlasts a rebuild that is called off.
+    accounts.rebuild().await.unwrap();
+    accounts.cancel_rebuild().await.unwrap();
     node.shutdown().await.unwrap();
 
     let node = start(app(), &store).await;
@@ -231,4 +238,49 @@ async fn a_node_verifies_an_erasure_in_a_tenants_own_store_by_itself(store: Test
     let erasure = async || north.subject("ada").erasure().await.unwrap().unwrap();
     eventually("it is verified", async || erasure().await.verified_at.is_some()).await;
     assert_eq!(north.projection("last").get::<String>("ada").await.unwrap(), None);
+}
+
+async fn an_app_that_was_stopped_drops_the_documents_of_its_ancillary_store(store: TestStore) {
+    let (other, options) =
+        (TestStore::new(Kind::Sqlite).unwrap(), StoreOptions::new(&store.url).keyring(Keyring::in_memory()));
+    let run = async || {
+        let view = View::new("last").on(|last: &mut String, it: &Diagnosed, _| last.clone_from(&it.finding));
+        let app = quick("clinic").ancillary("side", &other.url, [""; 0]).view(view.ancillary("side"));
+        app.start(options.clone()).await.unwrap()
+    };
+    let has = async |node: &Node, expected: &[&str]| {
+        let last = node.bus().ancillary("side").await.unwrap().projection("last");
+        let all = async || last.list::<String>(None, 9).await.unwrap().into_iter().map(|it| it.1);
+        eventually(&format!("it has {expected:?}"), async || all().await.eq(expected.iter().copied())).await;
+    };
+    let mut node = run().await;
+    for who in ["ada", "bob", "eve"] {
+        let side = node.bus().ancillary("side").await.unwrap();
+        side.append(Append::to(who).event(diagnosed(who, who))).await.unwrap();
+    }
+    has(&node, &["ada", "bob", "eve"]).await;
+
+    for (who, left) in [("ada", &["bob", "eve"][..]), ("eve", &["bob"])] {
+        node.shutdown().await.unwrap();
+        let subject = Bus::connect(options.clone()).await.unwrap().subject(who);
+        subject.erase("").await.unwrap();
+        subject.verify(AGES).await.unwrap();
+        node = run().await;
+        has(&node, left).await;
+    }
+}
+
+async fn a_process_drops_its_keys_when_their_tables_are_restored(store: TestStore) {
+    let (bus, server) = (sender(&store).await, postroad_testkit::servers::Postgres::shared().unwrap());
+    bus.send(signed("bob", "b")).await.unwrap();
+    let tables = ["keyring", "subjects", "erasures"].map(|table| format!("--table=postroad.{table}"));
+    let dump = server.tool("pg_dump").arg("--clean").args(tables).arg(&store.url).output().unwrap().stdout;
+    bus.send(signed("ada", "a")).await.unwrap();
+
+    server.psql(&store.url, &format!("begin;\n{}\ncommit;", String::from_utf8(dump).unwrap()));
+    eventually("her key is made anew", async || {
+        bus.send(signed("ada", "a")).await.unwrap();
+        bus.keyring().keys().await.unwrap()[0].data_keys == 2
+    })
+    .await;
 }

@@ -13,6 +13,8 @@ use postroad_testkit::servers::Postgres;
 
 use super::*;
 use crate::commands::programs::postroad;
+use crate::dashboard::site::Site;
+use crate::telemetry::traces::Tracer;
 
 const ADA: &str = "ADA-MARKER-ADA-MARKER";
 const BOB: &str = "BOB-MARKER-BOB-MARKER";
@@ -25,7 +27,7 @@ macro_rules! messages {
         struct $type(Text);
     )*};
 }
-messages! { Admit "admit" Echo "echo" Doomed "doomed" Treat "treat" Hint "hint" Note "note" Noted "noted" }
+messages! { Ask "ask" Admit "admit" Echo "echo" Doomed "doomed" Treat "treat" Hint "hint" Note "note" Noted "noted" }
 
 #[derive(Default, Serialize, Deserialize)]
 struct Stay {
@@ -49,6 +51,10 @@ async fn echo(Echo(text): Echo, step: &mut Step) -> Result<Text> {
     step.save_checkpoint(&text).await?;
     step.report_progress(&text).await?;
     assert_eq!(step.checkpoint::<Text>().await?.as_ref(), Some(&text));
+    Ok(text)
+}
+
+async fn ask(Ask(text): Ask, _: &mut Step) -> Result<Text> {
     Ok(text)
 }
 
@@ -97,6 +103,7 @@ fn app(heard: &Arc<Heard>, broker: &MemoryQueue) -> App {
     let visits = View::new("visits").on(|count: &mut u32, _: &Diagnosed, _| *count += 1);
     quick("clinic")
         .handle(echo)
+        .handle(ask)
         .handle(doomed)
         .subscribe_with("deaths", heard.clone(), Heard::death)
         .subscribe_with("forwarded", heard.clone(), Heard::forwarded)
@@ -152,7 +159,7 @@ async fn what_is_read(bus: &Bus, who: &str) -> Vec<Option<String>> {
 async fn marker_is_found_nowhere_and_after_erasure_no_call_returns_it(kind: Kind) {
     let Some(store) = TestStore::new(kind) else { return };
     let (heard, broker) = (Arc::new(Heard::default()), MemoryQueue::new("out"));
-    crate::log::take();
+    let tracer = Tracer::install();
     let node = start(app(&heard, &broker), &store).await;
     let (bus, mut kept) = (node.bus(), Vec::new());
     for queue in ["clinic", "clinic/stay", "clinic/treat"] {
@@ -176,7 +183,7 @@ async fn marker_is_found_nowhere_and_after_erasure_no_call_returns_it(kind: Kind
         bus.send_all(messages).await.unwrap();
         kept.push(bus.send(Outgoing::new(&Echo(it())).keep_result(DAY)).await.unwrap().id);
         assert_eq!(bus.request::<Text>(Echo(it()), AGES).await.unwrap(), it());
-        assert_eq!(bus.invoke::<Text>(Echo(it())).await.unwrap(), it());
+        assert_eq!(bus.invoke::<Text>(Ask(it())).await.unwrap(), it());
     }
     node.until_idle().await.unwrap();
     let cold = store.folder.path().join("cold").display().to_string();
@@ -211,11 +218,22 @@ async fn marker_is_found_nowhere_and_after_erasure_no_call_returns_it(kind: Kind
         has_no_marker(words, format!("{ran:?}").as_bytes());
     }
 
+    let site = Site::open(bus).await;
+    for (page, text) in
+        [(&*format!("message?id={dead_letter}"), "postroad1."), ("queue?queue=unread", "diagnosed")]
+    {
+        let page = site.page(page).await;
+        page.is(200, text);
+        has_no_marker("the dashboard", page.text.as_bytes());
+    }
+
     let ada = bus.subject("ada");
     let held_on_to = bus.stream("ada").collect().await.unwrap();
     ada.erase("she asked").await.unwrap();
     assert!(ada.verify(AGES).await.unwrap().verified_at.is_some());
     assert_eq!(snapshots().await.unwrap(), [1]);
+    site.page("keyring").await.is(200, "she asked");
+    assert_eq!((site.list("keyring/erasures").await.len(), site.list("keyring/holds").await.len()), (1, 0));
     eventually("the views are whole again", async || {
         let all = bus.projections().await.unwrap();
         all.iter().all(|it| it.rebuild.is_none())
@@ -254,6 +272,9 @@ async fn marker_is_found_nowhere_and_after_erasure_no_call_returns_it(kind: Kind
     let log = crate::log::take().join("\n");
     assert!(log.contains("cannot handle Doomed(Protected(\"ada\", ..))"), "{log}");
     has_no_marker("the log", log.as_bytes());
+    let spans = format!("{:?}", tracer.spans());
+    assert!(spans.contains("doomed"));
+    has_no_marker("the traces", spans.as_bytes());
 }
 
 const SNAPSHOTS: &str = "select count(*) from postroad.documents where folder = 'snapshots'";
@@ -275,6 +296,8 @@ on_stores!([Memory, Sqlite, Postgres]:
     a_step_makes_a_key_inside_its_transaction_and_a_rollback_leaves_none_half_made,
     a_value_that_an_instance_passes_to_another_tenant_is_encrypted_for_that,
     a_listener_encrypts_what_arrives_plain_of_a_type_that_is_to_be,
+    a_reply_across_a_broker_is_encrypted_for_the_tenant_that_asked,
+    a_users_text_that_looks_encrypted_is_encrypted_and_gets_no_keys,
 );
 
 async fn a_harness_needs_no_key_file_and_replays_a_workflow_with_protected_values(store: TestStore) {
@@ -363,12 +386,53 @@ async fn a_listener_encrypts_what_arrives_plain_of_a_type_that_is_to_be(store: T
     let foreign =
         quick("foreign").relay(Relay::queue("out", broker.clone())).start("memory://").await.unwrap();
     let plain = Outgoing::json("diagnosed", format!(r#"{{"who":"ada","finding":"{ADA}"}}"#));
-    foreign.bus().send(plain.queue("out")).await.unwrap();
+    let referred = Outgoing::json("referred", format!(r#"{{"who":"bob","to":"{BOB}"}}"#));
+    foreign.bus().send_all([plain.queue("out"), referred.queue("out")]).await.unwrap();
     foreign.until_idle().await.unwrap();
 
-    let node = start(clinic.app().listen(Listener::new("in", broker)), &store).await;
+    #[derive(Serialize, Deserialize, Message)]
+    #[message(name = "referred", subject = who, encrypt)]
+    struct Referred {
+        who: String,
+        to: String,
+    }
+    let referral = Saga::new("referral").start(
+        |_: &mut (), _: Referred, _: &mut Turn<'_>| Result::Ok(()),
+        |it, _| PATIENT.of(it.who.clone()),
+    );
+    let node = start(clinic.app().saga(referral).listen(Listener::new("in", broker)), &store).await;
     node.until_drained().await.unwrap();
     assert_eq!(clinic.read(), [ADA]);
-    assert_eq!(node.bus().keyring().keys().await.unwrap()[0].data_keys, 1);
+    assert_eq!(node.bus().keyring().keys().await.unwrap()[0].data_keys, 2);
     has_no_marker("the database", &dump(&store));
+}
+
+async fn a_reply_across_a_broker_is_encrypted_for_the_tenant_that_asked(store: TestStore) {
+    async fn refer(Treat(name): Treat, _: Flow) -> Result<Text> {
+        Ok(name)
+    }
+    let broker = MemoryQueue::new("q");
+    let relay = Relay::queue("out", broker.clone()).replies(broker.beside("replies"));
+    let near = start(quick("near").relay(relay), &store).await;
+    let referral = Workflow::new("refer", refer).start(|it, _| PATIENT.of(it.0.subject().to_owned()));
+    let far = quick("far").handle(ask).workflow(referral).listen(Listener::new("in", broker));
+    let _far = start(far, &store).await;
+
+    let (north, name) = (near.bus().tenant("north").await.unwrap(), text("ada", ADA));
+    for request in [Outgoing::new(&Ask(name.clone())), Outgoing::new(&Treat(name.clone()))] {
+        assert_eq!(north.request::<Text>(request.queue("out"), AGES).await.unwrap(), name);
+    }
+    assert_eq!(north.keyring().keys().await.unwrap()[0].data_keys, 1);
+}
+
+async fn a_users_text_that_looks_encrypted_is_encrypted_and_gets_no_keys(store: TestStore) {
+    let bus = sender(&store).await;
+    let body = format!(r#"{{"$encrypted":false,"who":"ada","finding":"{ADA} postroad1.YQ~Yg~Yw.x"}}"#);
+    has_no_marker(
+        "an event",
+        stored(&bus, Outgoing::json("diagnosed", body).encrypt("ada")).await.as_bytes(),
+    );
+    let read = bus.events().next().await.unwrap().unwrap().decode().unwrap();
+    assert_eq!(read, Some(diagnosed("ada", &format!("{ADA} postroad1.YQ~Yg~Yw.x"))));
+    assert_eq!(bus.keyring().keys().await.unwrap()[0].data_keys, 1);
 }

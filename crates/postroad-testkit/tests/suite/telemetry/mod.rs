@@ -5,7 +5,7 @@ mod gauges;
 mod health;
 mod metrics;
 mod restarts;
-mod traces;
+pub mod traces;
 
 use postroad::{Bus, Health, HealthStatus};
 

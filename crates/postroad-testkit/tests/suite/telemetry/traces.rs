@@ -22,16 +22,21 @@ use crate::tenants::estate::Estate;
 
 const FOREIGN: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
 
-struct Tracer(InMemorySpanExporter, #[expect(dead_code)] DefaultGuard);
+pub struct Tracer(InMemorySpanExporter, #[expect(dead_code)] DefaultGuard);
 
 impl Tracer {
-    fn install() -> Self {
+    pub fn install() -> Self {
         // With just one subscriber in the process, `tracing` would let other threads decide what is enabled.
         crate::log::take();
         let exporter = InMemorySpanExporter::default();
         let provider = SdkTracerProvider::builder().with_simple_exporter(exporter.clone()).build();
         let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
-        Self(exporter, tracing::subscriber::set_default(tracing_subscriber::registry().with(layer)))
+        Self(
+            exporter,
+            tracing::subscriber::set_default(
+                tracing_subscriber::registry().with(layer).with(crate::log::layer()),
+            ),
+        )
     }
 
     /// Does something in a trace of its own.
@@ -42,7 +47,7 @@ impl Tracer {
         trace
     }
 
-    fn spans(&self) -> Vec<SpanData> {
+    pub fn spans(&self) -> Vec<SpanData> {
         self.0.get_finished_spans().unwrap()
     }
 
