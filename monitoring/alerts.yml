@@ -1044,3 +1044,98 @@ groups:
         annotations:
           summary: "A listener has put back more keyed messages for braked tenants than it can keep in order. None is lost, but later ones may overtake them."
           description: "Bring the tenant's store back. Where order must hold through any outage, give the listener `through_main_store`."
+  - name: postroad-keyring
+    rules:
+      - alert: PostroadKeysUnavailable
+        expr: sum by (job) (increase(postroad_fault_keys_unavailable_total[15m])) > 0 or sum by (job) (postroad_fault_keys_unavailable_total unless postroad_fault_keys_unavailable_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "27001"
+        annotations:
+          summary: "A key cannot be had: its provider or its store is away, refuses, or has another root key. Work that needs it waits and spends no attempt, and a send fails."
+          description: "Read the error. Give the process the store's key file or access to its provider. If the file is lost, use `postroad keyring recover`."
+      - alert: PostroadProviderSlow
+        expr: sum by (job) (increase(postroad_fault_provider_slow_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "27002"
+        annotations:
+          summary: "The key provider took over a fifth of its timeout to answer. Work that needs a key which is not cached waits for it."
+          description: "Look at the provider and the network."
+      - alert: PostroadUndecryptable
+        expr: sum by (job) (increase(postroad_fault_undecryptable_total[15m])) > 0 or sum by (job) (postroad_fault_undecryptable_total unless postroad_fault_undecryptable_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "27003"
+        annotations:
+          summary: "An encrypted value was changed or cut short, belongs to another tenant or subject, or has no key in this store. A message is dead-lettered, a reader stops, and a workflow is parked."
+          description: "If it came from another store, share that one's keys with `keys_in`. After a restore, restore the keys too. Otherwise find out who changed it."
+      - alert: PostroadStillEncrypted
+        expr: sum by (job) (increase(postroad_fault_still_encrypted_total[15m])) > 0 or sum by (job) (postroad_fault_still_encrypted_total unless postroad_fault_still_encrypted_total offset 15m) > 0
+        labels:
+          severity: critical
+          fault: "27004"
+        annotations:
+          summary: "An encrypted field was read into a type that is not `Protected`, and would have reached code as ciphertext. A message is dead-lettered, and a reader stops."
+          description: "Make the field a `Protected`, or leave it out of the type, and replay the message."
+      - alert: PostroadRotationFailed
+        expr: sum by (job) (increase(postroad_fault_rotation_failed_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "27005"
+        annotations:
+          summary: "A new key could not be made or stored. The old key stays in use, and a scheduled rotation is tried again."
+          description: "Mend the cause that the error names, and run `postroad keyring rotate`."
+      - alert: PostroadKeyTooOld
+        expr: sum by (job) (increase(postroad_fault_key_too_old_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "27006"
+        annotations:
+          summary: "A key is past its maximum age, and is still the current one or still wraps data keys. It goes on working."
+          description: "Run `postroad keyring rotate` and `reencrypt`, or give the keyring `rotate_every`."
+      - alert: PostroadReencryptionFailed
+        expr: sum by (job) (increase(postroad_fault_reencryption_failed_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "27007"
+        annotations:
+          summary: "Some data keys could not be moved to the current key. They stay as they were, and the others are moved."
+          description: "Give the command the provider of their old key too, and run `postroad keyring reencrypt` again."
+      - alert: PostroadKeyInUse
+        expr: sum by (job) (increase(postroad_fault_key_in_use_total[15m])) > 0 or sum by (job) (postroad_fault_key_in_use_total unless postroad_fault_key_in_use_total offset 15m) > 0
+        labels:
+          severity: warning
+          fault: "27008"
+        annotations:
+          summary: "A key was not retired, since it is the current one or still wraps data keys."
+          description: "Run `postroad keyring rotate` if it is the current one, and then `postroad keyring reencrypt`."
+      - alert: PostroadSubjectErased
+        expr: sum by (job) (increase(postroad_fault_subject_erased_total[15m])) > 0 or sum by (job) (postroad_fault_subject_erased_total unless postroad_fault_subject_erased_total offset 15m) > 0
+        labels:
+          severity: warning
+          fault: "27009"
+        annotations:
+          summary: "Data was met of a subject that has been erased. A send or an append from outside a step is refused, what a step writes is stored as erased, and a wholly encrypted message is removed, which is recorded."
+          description: "Nothing, just after an erasure. Give someone who returns a new subject."
+      - alert: PostroadLegalHold
+        expr: sum by (job) (increase(postroad_fault_legal_hold_total[15m])) > 0 or sum by (job) (postroad_fault_legal_hold_total unless postroad_fault_legal_hold_total offset 15m) > 0
+        labels:
+          severity: warning
+          fault: "27010"
+        annotations:
+          summary: "An erasure was refused, since its subject is under a legal hold."
+          description: "Once the hold has ended, lift it with `postroad erasures release`."
+      - alert: PostroadErasureUnverified
+        expr: sum by (job) (increase(postroad_fault_erasure_unverified_total[10m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+          fault: "27011"
+        annotations:
+          summary: "A subject's key is destroyed, but a live node has not said that its copy is gone, or a snapshot or a view could not be dropped. The erasure is not complete."
+          description: "Restart the node or bring back the store that the error names, and run `postroad erase SUBJECT --verify`."

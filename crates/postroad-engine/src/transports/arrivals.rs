@@ -86,7 +86,11 @@ impl Inlet {
         let name = post.name.take().or(listener.default_type.clone());
         let name = name.ok_or("it names no type, and the listener has no default type")?;
         let routes = || wiring.routes.iter().filter(|route| route.address.name == name);
-        let handler = routes().find(|route| !route.internal && route.address.subscription.is_none());
+        // A saga or a workflow can answer only what it takes from the app's own queue.
+        let answers = |queue: &str| matches!(post.role, Role::Request(_)) && queue == wiring.app_name();
+        let handler = routes().find(|route| {
+            route.address.subscription.is_none() && (!route.internal || answers(&route.address.queue))
+        });
         let to = match (&listener.target, handler) {
             (Target::Queue(queue), _) => Destination::Queue(queue.clone()),
             (Target::ByType, Some(route)) => Destination::Queue(route.address.queue.clone()),

@@ -28,8 +28,11 @@ pub(super) async fn check(stores: &[&Memory], deeds: &[Deed]) -> Vec<String> {
         }
         records
     };
-    let mut violations =
-        Vec::from_iter(list(false).await.iter().map(|live| format!("G5: never ended: {live:?}")));
+    // A diary has no end, and a check of its own.
+    let ends = |live: &&postroad_core::store::Record| live.definition != "simulated/diary";
+    let mut violations = Vec::from_iter(
+        list(false).await.iter().filter(ends).map(|live| format!("G5: never ended: {live:?}")),
+    );
     let finished = list(true).await;
     for (name, check) in [("tally", check_tally as fn(&_, &_) -> _), ("transfer", check_transfer)] {
         let records = finished.iter().filter(|record| record.definition == format!("simulated/{name}"));

@@ -203,7 +203,9 @@ async fn marker_is_found_nowhere_and_after_erasure_no_call_returns_it(kind: Kind
         .iter()
         .for_each(|frame| has_no_marker("a frame", &[&frame.body, format!("{frame:?}").as_bytes()].concat()));
     let dumped = dump(&store);
-    assert!(String::from_utf8_lossy(&dumped).matches("postroad1.").count() > 60);
+    let tokens =
+        ["postroad1.", "706f7374726f6164312e"].map(|it| String::from_utf8_lossy(&dumped).matches(it).count());
+    assert!(tokens[0] + tokens[1] > 60, "{tokens:?}");
     has_no_marker("the database or its archive", &dumped);
     let dead_letter = dead(bus).await[0].message.id;
     for words in [
@@ -291,12 +293,12 @@ async fn a_marker_is_found_nowhere_in_postgres() {
     patiently(Box::pin(marker_is_found_nowhere_and_after_erasure_no_call_returns_it(Kind::Postgres))).await;
 }
 
+on_stores!([Sqlite, Postgres]: a_reply_across_a_broker_is_encrypted_for_the_tenant_that_asked);
 on_stores!([Memory, Sqlite, Postgres]:
     a_harness_needs_no_key_file_and_replays_a_workflow_with_protected_values,
     a_step_makes_a_key_inside_its_transaction_and_a_rollback_leaves_none_half_made,
     a_value_that_an_instance_passes_to_another_tenant_is_encrypted_for_that,
     a_listener_encrypts_what_arrives_plain_of_a_type_that_is_to_be,
-    a_reply_across_a_broker_is_encrypted_for_the_tenant_that_asked,
     a_users_text_that_looks_encrypted_is_encrypted_and_gets_no_keys,
 );
 
@@ -416,7 +418,10 @@ async fn a_reply_across_a_broker_is_encrypted_for_the_tenant_that_asked(store: T
     let near = start(quick("near").relay(relay), &store).await;
     let referral = Workflow::new("refer", refer).start(|it, _| PATIENT.of(it.0.subject().to_owned()));
     let far = quick("far").handle(ask).workflow(referral).listen(Listener::new("in", broker));
-    let _far = start(far, &store).await;
+    let _far = far
+        .start(StoreOptions::new("memory://").keyring(Keyring::in_memory()).keys_in(&store.url))
+        .await
+        .unwrap();
 
     let (north, name) = (near.bus().tenant("north").await.unwrap(), text("ada", ADA));
     for request in [Outgoing::new(&Ask(name.clone())), Outgoing::new(&Treat(name.clone()))] {

@@ -177,3 +177,21 @@ async fn rotation_and_reencryption_that_are_killed_lose_nothing(store: TestStore
         400
     );
 }
+
+#[tokio::test]
+async fn a_change_of_the_root_key_that_loses_to_another_rotation_says_so() {
+    let (store, old, new) = (TestStore::new(Kind::Memory).unwrap(), Moody::new(1), Moody::new(2));
+    let scheduled = sender_with(&store, old.keyring()).await;
+    scheduled.send(signed("ada", "a")).await.unwrap();
+    let operator = sender_with(&store, new.keyring().or(old.keyring())).await.keyring();
+    new.set(Mood::Hangs);
+    let mut rotating = std::pin::pin!(operator.rotate());
+    tokio::select! {
+        _ = &mut rotating => panic!("it has not waited for its provider"),
+        () = eventually("it has read the ring", async || new.calls() > 0) => {}
+    }
+    scheduled.keyring().rotate().await.unwrap();
+    new.set(Mood::Well);
+    is_refused(rotating.await, faults::ROTATION_FAILED, "under the old root key");
+    assert_eq!(operator.rotate().await.unwrap(), 3);
+}
