@@ -48,11 +48,11 @@ impl Keyring {
             let mistake = is_url.then(|| "expected the path of a key file, or aws-kms:KEY".into());
             return Self { mistake, file: Some(file.clone()), ..Self::custom(file) };
         };
+        let wrong = |why| Self { mistake: Some(why), ..Self::in_memory() };
         #[cfg(feature = "aws-kms")]
-        let provider = crate::kms::Kms::parse(_key).map(Self::custom);
+        return crate::kms::Kms::parse(_key).map_or_else(wrong, Self::custom);
         #[cfg(not(feature = "aws-kms"))]
-        let provider = Err("this build lacks the feature `aws-kms`".into());
-        provider.unwrap_or_else(|why| Self { mistake: Some(why), ..Self::in_memory() })
+        wrong("this build lacks the feature `aws-kms`".into())
     }
 
     pub fn custom(provider: impl KeyProvider) -> Self {

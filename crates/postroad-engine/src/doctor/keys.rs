@@ -1,4 +1,4 @@
-//! Keys that are too old, and erasures that are not complete.
+//! Keys that cannot be had or are too old, and erasures that are not complete.
 
 use std::time::Duration;
 
@@ -19,8 +19,15 @@ pub(super) async fn overdue(exam: &Exam) -> Result<Vec<Finding>> {
     let (keyring, mut findings) = (Bus(exam.context.clone()).keyring(), Vec::new());
     let store = keyring.store().await?;
     let now = store.now().await?;
+    let ring = store.ring(None).await?;
+    if exam.context.is_keyring_given
+        && !ring.is_empty()
+        && let Err(error) = exam.context.vault.tend(false).await
+    {
+        findings.push(Finding::new(faults::KEYS_UNAVAILABLE, "the root key", error.message()));
+    }
     // Counting the data keys reads them all.
-    if store.ring(None).await?.iter().any(|key| now.since(key.made) > key.max_age) {
+    if ring.iter().any(|key| now.since(key.made) > key.max_age) {
         for key in keyring.keys().await?.into_iter().filter(|key| key.is_too_old) {
             let (about, age) = (format!("key {}", key.version), span(now.since(key.made_at.into())));
             let problem = format!("{about} is in use and {age} old, and may be {}", span(key.max_age));

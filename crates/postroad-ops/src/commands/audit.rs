@@ -187,6 +187,13 @@ impl Audited {
                 let (deeds, error) = (console.told(), result.as_ref().err().and_then(Stop::message));
                 // The doctor also fails for findings that it was never to repair.
                 let has_repaired = self.action == "doctor" && !deeds.is_null();
+                let error = match self.arguments.get("subject_field") {
+                    Some(_) => error.map(|_| {
+                        "it failed; the reason is not kept, since it may quote what was to be encrypted"
+                            .into()
+                    }),
+                    None => error,
+                };
                 begun.end(deeds, error.filter(|_| !has_repaired)).await;
                 bus.close().await;
             }

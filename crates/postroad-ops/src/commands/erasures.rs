@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use postroad_core::store::Subject;
+use postroad_core::store::{Subject, SubjectRow};
 use postroad_core::{faults, limits};
 use postroad_engine::{Bus, SubjectHandle};
 use serde::Deserialize;
@@ -38,6 +38,21 @@ impl Whom {
     }
 }
 
+/// Its record, if it has one. It fails in a store that has no keys at all, and warns of a subject that has none.
+async fn look_up(bus: &Bus, handle: &SubjectHandle, subject: &Subject) -> Result<Option<SubjectRow>> {
+    let row = handle.row().await?;
+    if row.as_ref().is_none_or(|row| row.key.is_none() && row.erasure.is_none()) {
+        if bus.keyring().store().await?.ring(None).await?.is_empty() {
+            let why = "this store has no keys, so nothing was done: check --store and --keys-in";
+            return Err(faults::NOT_FOUND.error(why).into());
+        }
+        say(format!(
+            "warning: {subject} has no key, so nothing was encrypted for it: check its name and --tenant"
+        ));
+    }
+    Ok(row)
+}
+
 #[derive(Debug, clap::Args)]
 pub(super) struct Erase {
     #[command(flatten)]
@@ -60,25 +75,25 @@ pub(super) struct Erase {
 impl Erase {
     pub(super) async fn run(self, console: &Console, bus: &Bus) -> Result {
         let (handle, subject) = self.whom.of(bus);
-        let row = handle.row().await?;
+        let row = look_up(bus, &handle, &subject).await?;
+        let is_new = row.as_ref().is_none_or(|row| row.erasure.is_none());
+        let had_key = is_new.then(|| row.as_ref().is_some_and(|row| row.key.is_some()));
         // One that is held is refused without the question.
-        if row.as_ref().is_none_or(|row| row.erasure.is_none() && row.hold.is_none()) {
-            if row.is_none_or(|row| row.key.is_none()) {
-                say(format!(
-                    "warning: {subject} has no key, so nothing was encrypted for it: check its name and --tenant"
-                ));
-            }
+        if is_new && row.is_none_or(|row| row.hold.is_none()) {
             console.confirm(format!("erase {subject} for good"), self.yes).await?;
         }
         let mut erasure = handle.erase(self.reason.as_deref().unwrap_or_default()).await?;
         if self.verify {
             erasure = handle.verify(self.timeout).await?;
         }
-        let sentence = match erasure.verified_at {
-            Some(_) => format!("the erasure of {subject} is verified and complete"),
-            None => format!("destroyed the key of {subject}, which is not verified yet (see --verify),"),
+        let sentence = match (had_key, erasure.verified_at) {
+            (Some(false), _) => format!("destroyed no key, and barred {subject} from getting one,"),
+            (_, Some(_)) => format!("the erasure of {subject} is verified and complete"),
+            (_, None) => format!("destroyed the key of {subject}, which is not verified yet (see --verify),"),
         };
-        console.done(sentence, json!(Erasure::from(erasure)))
+        let mut deed = json!(Erasure::from(erasure));
+        deed["had_key"] = had_key.into();
+        console.done(sentence, deed)
     }
 }
 
@@ -121,6 +136,14 @@ impl Erasures {
             Self::List { held: true } => list_holds(console, bus).await,
             Self::Hold { whom, reason } => {
                 let (handle, subject) = whom.of(bus);
+                let before = look_up(bus, &handle, &subject).await?.and_then(|row| row.hold);
+                // One release would lift both.
+                if let Some(before) = before.filter(|before| !reason.contains(before)) {
+                    let why = format!(
+                        "{subject} is under a legal hold already: to add to it, give a reason that includes {before:?}"
+                    );
+                    return Err(faults::LEGAL_HOLD.error(why).into());
+                }
                 handle.hold(&reason).await?;
                 let deed = json!({ "tenant": subject.tenant, "subject": subject.name, "held": true });
                 console.done(format!("put {subject} under a legal hold"), deed)
@@ -194,8 +217,9 @@ fn read(path: PathBuf) -> Result<Vec<Listed>> {
         }
     };
     let wrong = |why: &dyn std::fmt::Display| Stop::Failed(format!("{name}, {why}; nothing was erased"));
-    let mut all = Vec::new();
-    for record in input::records(source, &input::Options::default()).map_err(|error| wrong(&error))? {
+    let (mut all, options) =
+        (Vec::new(), input::Options { format: Some(input::Format::Jsonl), ..Default::default() });
+    for record in input::records(source, &options).map_err(|error| wrong(&error))? {
         let input::Record { line, body, .. } = record.map_err(|error| wrong(&error))?;
         let mut listed: Listed = serde_json::from_slice(&body).map_err(|error| {
             wrong(&format!("line {line}: it is not a line of `postroad erasures list --json`: {error}"))
@@ -209,6 +233,9 @@ fn read(path: PathBuf) -> Result<Vec<Listed>> {
         }
         listed.reason = listed.reason.as_deref().map(limits::error_text);
         all.push(listed);
+    }
+    if all.is_empty() {
+        say(format!("warning: {name} lists no erasure: check that it was written whole"));
     }
     Ok(all)
 }

@@ -27,6 +27,7 @@ pub(super) enum Keyring {
     },
     /// Destroy a key that is no longer in use
     Retire {
+        /// Its number, as `keyring list` shows it
         #[arg(id = "key", value_name = "VERSION")]
         key: u64,
         /// Do not ask first
@@ -47,6 +48,7 @@ pub(super) enum Keyring {
     },
     /// Write the key file again from enough of its shares
     Recover {
+        /// The file of each share
         #[arg(value_name = "SHARE", required = true)]
         files: Vec<PathBuf>,
     },
@@ -76,11 +78,20 @@ impl Keyring {
         if let Self::Init(Lifetime { max_age: Some(age) }) | Self::Rotate(Lifetime { max_age: Some(age) }) =
             self
         {
+            if age.is_zero() {
+                return Err(Stop::Usage("--max-age must be above zero".into()));
+            }
             store = store.map(|store| store.keyring(given(console).max_age(age)));
         }
         let bus = match self {
-            Self::Escrow { threshold, shares, to } => return split(console, threshold, shares, to),
-            Self::Recover { files } => return recover(console, &files),
+            Self::Escrow { threshold, shares, to } => {
+                split(console, threshold, shares, to)?;
+                return warn_if_foreign(console).await;
+            }
+            Self::Recover { files } => {
+                recover(console, &files)?;
+                return warn_if_foreign(console).await;
+            }
             Self::Init(_) => Bus::connect(store?).await?,
             _ => Bus::connect(store?.migrate(false)).await?,
         };
@@ -95,7 +106,12 @@ impl Keyring {
             Self::Init(_) => init(console, bus).await,
             Self::Rotate(_) => {
                 let version = keyring.rotate().await?;
-                console.done(format!("made key {version} the current one"), json!({ "version": version }))
+                let root =
+                    keyring.store().await?.ring(None).await?.pop().map(|key| key.root).unwrap_or_default();
+                console.done(
+                    format!("made key {version}, under {root}, the current one"),
+                    json!({ "version": version, "root": root }),
+                )
             }
             Self::Reencrypt { rate } => {
                 let bar = progress(Some(0));
@@ -122,15 +138,30 @@ impl Keyring {
     }
 }
 
+/// Fails if the store has a key, and the root key does not unwrap it.
+async fn opens(bus: &Bus) -> postroad_core::Result<()> {
+    let keyring = bus.keyring();
+    if keyring.store().await?.ring(None).await?.is_empty() { Ok(()) } else { keyring.init().await.map(drop) }
+}
+
+/// Shares need no store, but those of the wrong key would be found out only in a disaster.
+async fn warn_if_foreign(console: &Console) -> Result {
+    if let Ok(bus) = console.connect().await {
+        if let Err(error) = opens(&bus).await {
+            say(format!("warning: this may not be the root key of {}: {}", console.place(), error.message()));
+        }
+        bus.close().await;
+    }
+    Ok(())
+}
+
 async fn init(console: &Console, bus: &Bus) -> Result {
     let keyring = bus.keyring();
     // A new root key is of use to a store that has keys only while its old one is at hand too.
-    if !keyring.store().await?.ring(None).await?.is_empty() {
-        keyring.init().await.map_err(|error| {
-            let why = "the store has keys already, which no new key file could read";
-            error.fault().error(format!("{why}: {}", error.message()))
-        })?;
-    }
+    opens(bus).await.map_err(|error| {
+        let why = "the store has keys already, which no new key file could read: bring its own back, or use `postroad keyring recover`";
+        error.fault().error(format!("{why} ({})", error.message()))
+    })?;
     let created = given(console).file().filter(|file| !file.path().exists()).cloned();
     if let Some(file) = &created {
         file.create()?;

@@ -64,7 +64,7 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
     #[arg(env = "POSTROAD_STORE", hide_env_values = true, default_value = DEFAULT_STORE)]
     store: StoreOptions,
-    /// The root key: a key file or aws-kms:KEY; give a second while moving from that [default: postroad.key]
+    /// The root key: a key file or aws-kms:KEY; NEW,OLD while moving to another [default: postroad.key]
     #[arg(long, global = true, value_name = "LOCATION", help_heading = "Global options")]
     #[arg(env = "POSTROAD_KEYRING", hide_env_values = true, value_delimiter = ',')]
     keyring: Vec<Keyring>,

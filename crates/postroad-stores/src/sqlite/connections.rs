@@ -77,6 +77,8 @@ impl Connections {
                 .create_if_missing(options.migrate)
                 .synchronous(SqliteSynchronous::Full)
                 .pragma("fullfsync", "on")
+                // An erased key is overwritten in its page, at no cost in writes.
+                .pragma("secure_delete", "fast")
                 .pragma("journal_size_limit", WAL_BYTES.to_string())
                 // Short, and then repeated: SQLite's own waits grow until a busy writer starves us.
                 .busy_timeout(Duration::from_millis(10))

@@ -39,9 +39,18 @@ async fn a_store_moves_to_another_root_key(store: TestStore) {
     assert_eq!(std::fs::read(&path).unwrap(), key);
     run("keyring init --keyring new.key").await.ended(1, "the store has keys already");
     assert!(!store.folder.path().join("new.key").exists());
+    assert!(run("doctor --keyring new.key").await.out.contains("keys-unavailable"));
+    run("keyring rotate --max-age 0s").await.ended(2, "above zero");
+    let wrong = "who,age\nada,MARKER\n";
+    send(&store, "diagnosed --queue clinic --subject-field who --column age:number", wrong)
+        .await
+        .ended(1, "line 2");
+    let audit = run("audit --json").await.out;
+    assert!(audit.contains("the reason is not kept") && !audit.contains("MARKER"), "{audit}");
 
     let both = "--keyring new.key,postroad.key";
     run(&format!("keyring init {both}")).await.ended(0, "wrote a root key to new.key");
+    run("keyring escrow -k 2 -n 2 --keyring new.key").await.ended(0, "may not be the root key");
     assert_eq!(run(&format!("keyring rotate --max-age 90d --json {both}")).await.object()["version"], 2);
     run("keyring retire 1 --yes").await.ended(1, "27008 key-in-use");
     assert_eq!(run("keyring list --json").await.each("state"), json!(["old", "current"]));
@@ -60,8 +69,11 @@ async fn a_store_moves_to_another_root_key(store: TestStore) {
 
 async fn erasures_are_held_verified_and_reapplied(store: TestStore) {
     let run = async |words: &str| postroad(&store, words).await;
+    run("migrate").await.ended(0, "");
+    run("erase ada --yes --verify").await.ended(1, "check --store and --keys-in");
     fill(&store).await;
     run("erasures hold ada --reason lawsuit").await.ended(0, "legal hold");
+    run("erasures hold ada --reason audit").await.ended(1, "under a legal hold already");
     assert_eq!(run("erasures list --held --json").await.each("reason"), json!(["lawsuit"]));
     run("erase ada --yes").await.ended(1, "27010 legal-hold");
     run("erasures release ada").await.ended(0, "lifted");
@@ -70,7 +82,7 @@ async fn erasures_are_held_verified_and_reapplied(store: TestStore) {
     assert_eq!(run("erase ada --yes --reason asked --json").await.object()["state"], "unverified");
     run("erase ada --verify --timeout 10ms").await.ended(1, "27011 erasure-unverified");
     run("erase ada --verify").await.ended(0, "is verified and complete");
-    run("erase bob --tenant north --yes").await.ended(0, "has no key");
+    assert_eq!(run("erase bob --tenant north --yes --json").await.object()["had_key"], false);
     assert_eq!(read_with(&store, "postroad.key").await, ["b"]);
     let listed = run("erasures list --json").await;
     assert_eq!(
@@ -82,9 +94,13 @@ async fn erasures_are_held_verified_and_reapplied(store: TestStore) {
     let restored = TestStore::new(store.kind).unwrap();
     let run = async |words: &str| postroad(&restored, words).await;
     fill(&restored).await;
-    run("erasures hold bob --tenant north --reason old").await.ended(0, "");
+    run("erasures hold bob --tenant north --reason old").await.ended(0, "has no key");
     let write = |text: &str| std::fs::write(restored.folder.path().join("erasures"), text).unwrap();
-    for wrong in [run("erasures list --held --json").await.out, format!("{}{{\"subject\":", listed.out)] {
+    for wrong in [
+        run("erasures list --held --json").await.out,
+        "error: no store".into(),
+        format!("{}{{\"subject\":", listed.out),
+    ] {
         write(&wrong);
         run("erasures reapply --file erasures --yes").await.ended(1, "nothing was erased");
     }
