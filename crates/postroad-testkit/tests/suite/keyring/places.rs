@@ -117,11 +117,10 @@ fn app(heard: &Arc<Heard>, broker: &MemoryQueue) -> App {
         .relay(Relay::queue("out", broker.clone()))
 }
 
+/// Another process reads them, since closing a file of SQLite's in this one would drop its locks.
 fn files(folder: &Path) -> Vec<u8> {
-    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    paths
-        .flat_map(|path| if path.is_dir() { files(&path) } else { std::fs::read(path).unwrap_or_default() })
-        .collect()
+    let mut find = std::process::Command::new("find");
+    find.arg(folder).args(["-type", "f", "-exec", "cat", "{}", "+"]).output().unwrap().stdout
 }
 
 /// The database, with the archive and whatever else is in its folder.
