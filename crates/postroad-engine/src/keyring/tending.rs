@@ -42,7 +42,9 @@ fn has_keyring(context: &Context) -> bool {
 
 async fn probe(context: &Context, has_schedule: &Notify) {
     loop {
+        let mut pause = context.wiring.settings.heartbeat * PROBE;
         if has_keyring(context) {
+            pause = context.entropy.jitter(pause);
             context.vault.keep();
             match context.vault.tend(context.tends(&context.site)).await {
                 Ok(true) => has_schedule.notify_one(),
@@ -50,7 +52,7 @@ async fn probe(context: &Context, has_schedule: &Notify) {
                 Err(error) => context.monitor.report("", &error),
             }
         }
-        sleep(context.entropy.jitter(context.wiring.settings.heartbeat * PROBE)).await;
+        sleep(pause).await;
     }
 }
 

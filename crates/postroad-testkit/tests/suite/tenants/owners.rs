@@ -187,7 +187,8 @@ async fn a_queues_concurrency_holds_over_all_stores_and_a_flood_starves_none() {
     }
     sleep(SECOND * 5).await;
     estate.send("t0", [job(1, [Act::Send(2)])]).await;
-    assert!(time_until(|| lab.order().contains(&2)).await < SECOND * 3);
+    let waited = time_until(|| lab.order().contains(&2)).await;
+    assert!(waited < SECOND * 3, "{waited:?}");
     assert_eq!(counting.most.load(Relaxed), 4);
 }
 
