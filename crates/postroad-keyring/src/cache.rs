@@ -2,7 +2,7 @@
 //!
 //! It knows every key that it has given out for as long as anyone has that, so that an erasure wipes them all.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
@@ -32,10 +32,12 @@ impl Cell {
     }
 }
 
+type Cells = HashMap<String, Arc<Cell>>;
+
 #[derive(Default)]
 pub(crate) struct Cache {
-    /// By tenant, which is empty for none, and by name.
-    cells: BTreeMap<String, BTreeMap<String, Arc<Cell>>>,
+    /// By name: those of no tenant, and those of each.
+    cells: (Cells, BTreeMap<String, Cells>),
     /// When each was loaded, oldest first.
     order: VecDeque<(Instant, Subject)>,
     /// Those that are no longer handed out, and that a step or an event may still have.
@@ -64,19 +66,23 @@ impl Cache {
     }
 
     pub fn get(&self, tenant: Option<&str>, name: &str) -> Option<&Arc<Cell>> {
-        self.cells.get(tenant.unwrap_or_default())?.get(name)
+        tenant.map_or(Some(&self.cells.0), |tenant| self.cells.1.get(tenant))?.get(name)
     }
 
     pub fn put(&mut self, subject: &Subject, cell: &Arc<Cell>, capacity: usize) {
         if self.get(subject.tenant.as_deref(), &subject.name).is_some() {
             return self.lend(subject, cell);
         }
-        let of_tenant = self.cells.entry(subject.tenant.clone().unwrap_or_default()).or_default();
-        of_tenant.insert(subject.name.clone(), cell.clone());
+        self.beside(subject).insert(subject.name.clone(), cell.clone());
         self.order.push_back((Instant::now(), subject.clone()));
         while self.len() > capacity {
             self.drop_oldest();
         }
+    }
+
+    /// Those of its tenant.
+    fn beside(&mut self, subject: &Subject) -> &mut Cells {
+        subject.tenant.clone().map_or(&mut self.cells.0, |tenant| self.cells.1.entry(tenant).or_default())
     }
 
     pub fn lend(&mut self, subject: &Subject, cell: &Arc<Cell>) {
@@ -85,11 +91,9 @@ impl Cache {
 
     fn drop_oldest(&mut self) {
         let Some((_, subject)) = self.order.pop_front() else { return };
-        let tenant = subject.tenant.as_deref().unwrap_or_default();
-        let Some(of_tenant) = self.cells.get_mut(tenant) else { return };
-        let cell = of_tenant.remove(&subject.name).filter(|cell| Arc::strong_count(cell) > 1);
-        if of_tenant.is_empty() {
-            self.cells.remove(tenant);
+        let cell = self.beside(&subject).remove(&subject.name).filter(|cell| Arc::strong_count(cell) > 1);
+        if let Some(tenant) = subject.tenant.as_ref().filter(|_| self.beside(&subject).is_empty()) {
+            self.cells.1.remove(tenant);
         }
         cell.iter().for_each(|cell| self.lend(&subject, cell));
     }

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
-use chacha20poly1305::aead::{Aead, Payload};
+use chacha20poly1305::aead::{Aead, AeadInOut, Payload};
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
 use zeroize::Zeroizing;
 
@@ -47,9 +47,10 @@ impl Key {
         [&nonce[..], &sealed.expect("it takes up to 256 GiB")].concat()
     }
 
-    pub fn open(&self, binding: &str, sealed: &[u8]) -> Option<Secret> {
-        let (nonce, msg) = sealed.split_first_chunk::<NONCE_BYTES>()?;
-        self.cipher().decrypt(nonce.into(), Payload { msg, aad: binding.as_bytes() }).ok().map(Into::into)
+    pub fn open(&self, binding: &str, sealed: Vec<u8>) -> Option<Secret> {
+        let (nonce, mut text) = (*sealed.first_chunk::<NONCE_BYTES>()?, Secret::new(sealed));
+        text.drain(..NONCE_BYTES);
+        self.cipher().decrypt_in_place(&nonce.into(), binding.as_bytes(), &mut *text).ok().map(|()| text)
     }
 }
 

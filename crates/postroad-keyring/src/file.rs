@@ -106,7 +106,7 @@ pub(crate) fn wrap(root: &Key, key: &[u8]) -> Vec<u8> {
 }
 
 pub(crate) fn unwrap(root: &Key, wrapped: &[u8]) -> Result<Vec<u8>, BoxError> {
-    let mut key = root.open(BINDING, wrapped).ok_or("another root key has wrapped that")?;
+    let mut key = root.open(BINDING, wrapped.into()).ok_or("another root key has wrapped that")?;
     Ok(std::mem::take(&mut key))
 }
 

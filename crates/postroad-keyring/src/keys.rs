@@ -47,10 +47,7 @@ impl Keys {
 
     /// Adds those of another text of the same tenant.
     pub fn want(&mut self, tenant: Option<&str>, text: &[u8]) {
-        Kind::Stored
-            .find(text)
-            .flat_map(|(_, token)| token.subjects())
-            .for_each(|name| self.add(tenant, name));
+        token::stored_subjects(text).for_each(|name| self.add(tenant, name));
     }
 
     /// Those for sealing the drafts in a text.
@@ -111,8 +108,9 @@ impl Keys {
 
     /// If the body is wholly encrypted and its subject has been erased, the error that says so.
     pub fn erased(&self, body: &[u8]) -> Option<Error> {
-        let name = self.0.as_ref().and_then(|_| token::whole_subject(body))?;
-        matches!(self.slot(&name), Slot::Known(cell) if cell.is_erased()).then(|| self.is_gone(&name))
+        let is_erased = |slot: &Slot| matches!(slot, Slot::Known(cell) if cell.is_erased());
+        let name = self.0.as_ref()?.slots.values().any(is_erased).then(|| token::whole_subject(body))??;
+        is_erased(self.slot(&name)).then(|| self.is_gone(&name))
     }
 
     fn is_gone(&self, name: &str) -> Error {
@@ -134,7 +132,7 @@ impl Keys {
     pub(crate) fn open(&self, text: &str) -> Result<(String, Option<Secret>)> {
         let malformed =
             || faults::UNDECRYPTABLE.error("an encrypted value is damaged, or of an unknown version");
-        self.open_token(Token::parse(text).ok_or_else(malformed)?)
+        self.open_token(Token::split(text).ok_or_else(malformed)?)
     }
 
     fn open_token(&self, token: Token<'_>) -> Result<(String, Option<Secret>)> {
@@ -143,7 +141,7 @@ impl Keys {
             Kind::Draft => token.open_draft(),
             Kind::Stored => {
                 let open =
-                    |key: &crate::cipher::Key| key.open(&token.binding(self.tenant()), &decode(token.data)?);
+                    |key: &crate::cipher::Key| key.open(&token.binding(self.tenant()), decode(token.data)?);
                 self.cell(&name)?.with(open).unwrap_or(Some(Secret::default()))
             }
         };
@@ -232,7 +230,8 @@ impl Keys {
 /// The content type and the body in the plaintext of a whole body.
 fn parts(plain: &[u8]) -> (&str, &[u8]) {
     let split = |at| Some((str::from_utf8(&plain[..at]).ok()?, &plain[at + 1..]));
-    memchr::memchr(b'\n', plain).and_then(split).unwrap_or((Meta::JSON, plain))
+    let (content_type, body) = memchr::memchr(b'\n', plain).and_then(split).unwrap_or(("", plain));
+    (if content_type.is_empty() { Meta::JSON } else { content_type }, body)
 }
 
 /// The stored fields of some JSON, each with the place of its object.

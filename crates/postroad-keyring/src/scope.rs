@@ -88,7 +88,7 @@ pub fn read_field(text: &str) -> Result<(String, Option<Secret>), Error> {
                 .error("only Postroad can deserialize a protected field, since that takes a key")
         })?;
         let (subject, plain) = keys.open(text)?;
-        if Token::parse(text).is_some_and(|token| token.kind == Kind::Stored) {
+        if Token::split(text).is_some_and(|token| token.kind == Kind::Stored) {
             reading.subjects.push(subject.clone());
         }
         Ok((subject, plain))

@@ -3,7 +3,7 @@
 //! `SUBJECTS` is its own subject and then, after a `~` each, those of the tokens inside it, so that all the keys that
 //! it needs are known before any is used. `DATA` is bound to them and to its tenant, and is empty if its subject had
 //! been erased. A field is stored as `{"$protected":TOKEN}`, and a whole body as `{"$encrypted":TOKEN}`, whose
-//! plaintext is a content type, a line feed and the body.
+//! plaintext is a content type, which is empty for JSON, a line feed and the body.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::{LazyLock, OnceLock};
 
 use memchr::memmem::Finder;
-use postroad_core::hex;
+use postroad_core::{Meta, hex};
 
 use crate::cipher::{Key, Secret, decode, encode, random};
 
@@ -19,6 +19,7 @@ pub const FIELD: &str = "$protected";
 const WHOLE: &str = "\"$encrypted\"";
 const STORED: &str = "postroad1.";
 
+static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(STORED));
 /// What this process's drafts begin with, which no text from outside has, and their key.
 static DRAFTS: OnceLock<(String, Key)> = OnceLock::new();
 
@@ -45,7 +46,6 @@ impl Kind {
 
     /// Where the next token of this kind may begin.
     fn next_in(self, text: &[u8]) -> Option<usize> {
-        static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(STORED));
         match self {
             Self::Stored => FINDER.find(text),
             Self::Draft => memchr::memmem::find(text, self.prefix()?.as_bytes()),
@@ -70,11 +70,6 @@ impl Kind {
     }
 
     fn at_start_of(self, text: &[u8]) -> Option<(usize, Token<'_>)> {
-        fn word(text: &[u8]) -> Option<(&str, &[u8])> {
-            let is_end = |byte: &u8| !(byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'~'));
-            let (word, rest) = text.split_at(text.iter().position(is_end).unwrap_or(text.len()));
-            Some((str::from_utf8(word).ok()?, rest))
-        }
         let (header, rest) = word(text.strip_prefix(self.prefix()?.as_bytes())?)?;
         let (data, rest) = word(rest.strip_prefix(b".")?)?;
         Some((text.len() - rest.len(), Token { kind: self, header, data }))
@@ -101,9 +96,15 @@ impl Kind {
 impl<'a> Token<'a> {
     /// If the text is one token and nothing else.
     pub fn parse(text: &'a str) -> Option<Self> {
-        let whole =
-            |kind: Kind| kind.at_start_of(text.as_bytes()).filter(|(length, _)| *length == text.len());
-        Some(whole(Kind::Stored).or_else(|| whole(Kind::Draft))?.1)
+        Self::split(text).filter(|token| word(token.data.as_bytes()).is_some_and(|(_, rest)| rest.is_empty()))
+    }
+
+    /// The same for one that is about to be opened, which checks its data.
+    pub(crate) fn split(text: &'a str) -> Option<Self> {
+        [Kind::Stored, Kind::Draft].into_iter().find_map(|kind| {
+            let (header, _) = word(text.strip_prefix(kind.prefix()?)?.as_bytes())?;
+            Some(Self { kind, header, data: text[kind.prefix()?.len() + header.len()..].strip_prefix('.')? })
+        })
     }
 
     pub fn subject(&self) -> Option<String> {
@@ -116,7 +117,7 @@ impl<'a> Token<'a> {
     }
 
     pub(crate) fn open_draft(&self) -> Option<Secret> {
-        DRAFTS.get()?.1.open(self.header, &decode(self.data)?)
+        DRAFTS.get()?.1.open(self.header, decode(self.data)?)
     }
 
     /// The stored token with its subjects, and this for its data.
@@ -125,8 +126,21 @@ impl<'a> Token<'a> {
     }
 
     pub(crate) fn binding(&self, tenant: Option<&str>) -> String {
-        format!("{STORED}{}.{}", self.header, tenant.unwrap_or_default())
+        [STORED, self.header, ".", tenant.unwrap_or_default()].concat()
     }
+}
+
+/// The characters of a token's part that a text begins with, and the rest.
+fn word(text: &[u8]) -> Option<(&str, &[u8])> {
+    let is_in = |byte: &&u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'~');
+    let (word, rest) = text.split_at(text.iter().take_while(is_in).count());
+    Some((str::from_utf8(word).ok()?, rest))
+}
+
+/// The subjects that the stored tokens in a text name. It passes over their data, which is most of it.
+pub(crate) fn stored_subjects(text: &[u8]) -> impl Iterator<Item = String> {
+    let header = |at: usize| word(&text[at + STORED.len()..]).filter(|(_, rest)| rest.starts_with(b"."));
+    FINDER.find_iter(text).filter_map(header).flat_map(|(header, _)| header.split('~').filter_map(name))
 }
 
 fn name(encoded: &str) -> Option<String> {
@@ -156,6 +170,7 @@ pub fn draft(subject: &str, plain: &[u8]) -> String {
 
 /// The draft of a whole body, which is JSON whatever that is.
 pub fn draft_whole(subject: &str, content_type: &str, body: &[u8]) -> Vec<u8> {
+    let content_type = if content_type == Meta::JSON { "" } else { content_type };
     let plain = Secret::new([content_type.as_bytes(), b"\n", body].concat());
     format!("{{{WHOLE}:\"{}\"}}", draft(subject, &plain)).into()
 }

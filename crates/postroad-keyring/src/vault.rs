@@ -21,9 +21,14 @@ use crate::cache::{Cache, Cell};
 use crate::cipher::{Key, decode, encode};
 use crate::keys::Slot;
 use crate::ring::Ring;
+use crate::token::stored_subjects;
 use crate::{Keyring, Keys, ProviderState};
 
 const ERASURES_AT_ONCE: usize = 1_000;
+/// The most keys that are loaded before they are needed.
+const EXPECTED: usize = 4_096;
+/// After so many in a row that it has, the cache is taken to have the rest of what is expected.
+const WARM: usize = 64;
 /// How often keys are loaded again because a subject was erased or a key retired meanwhile.
 const TRIES: usize = 5;
 
@@ -115,6 +120,27 @@ impl Vault {
             is_whole &= matches!(slot, Slot::Known(_));
         }
         is_whole
+    }
+
+    /// Has the next call for a key also load those that these texts, each with its tenant, will soon need.
+    pub fn expect<'t>(&self, texts: impl IntoIterator<Item = (Option<&'t str>, &'t [u8])>) {
+        let room =
+            (self.ring.keyring.cached.0 / 2).min(EXPECTED).saturating_sub(lock(&self.loading.wanted).len());
+        let named = texts
+            .into_iter()
+            .flat_map(|(tenant, text)| stored_subjects(text).map(move |name| (tenant, name)));
+        let (mut lacking, mut cached_in_a_row) = (Vec::new(), 0);
+        for (tenant, name) in named {
+            if lacking.len() == room || cached_in_a_row == WARM {
+                break;
+            } else if lock(&self.cache).get(tenant, &name).is_some() {
+                cached_in_a_row += 1;
+            } else {
+                lacking.push(Subject { tenant: tenant.map(Into::into), name });
+                cached_in_a_row = 0;
+            }
+        }
+        lock(&self.loading.wanted).extend(lacking);
     }
 
     /// Fills in each key, or why it cannot be had. With `make`, a subject that has never had one gets one.
@@ -276,7 +302,7 @@ impl Vault {
                     .await?
             }
         };
-        let key = || Key::of(&wrapper.open(&binding(subject), &decode(&stored.wrapped)?)?);
+        let key = || Key::of(&wrapper.open(&binding(subject), decode(&stored.wrapped)?)?);
         key().ok_or_else(|| faults::UNDECRYPTABLE.error(format!("the stored key of {subject} is damaged")))
     }
 

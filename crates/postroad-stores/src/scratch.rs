@@ -14,7 +14,11 @@ pub struct Scratch {
 
 impl Scratch {
     pub fn beside(options: &StoreOptions) -> Result<Self> {
-        let name = format!("postroad_scratch_{:016x}", Entropy::default().bits());
+        Self::named(options, format!("postroad_scratch_{:016x}", Entropy::default().bits()))
+    }
+
+    /// The one that another process has made.
+    pub fn named(options: &StoreOptions, name: String) -> Result<Self> {
         let (base, mut parameters) = options.parts();
         let mut base = base.to_owned();
         match options.kind()? {
@@ -44,7 +48,7 @@ impl Scratch {
 
     /// Removes it with all that it holds.
     #[cfg_attr(not(feature = "postgres"), expect(unused_variables))]
-    pub async fn remove(self, monitor: &Monitor) -> Result<()> {
+    pub async fn remove(&self, monitor: &Monitor) -> Result<()> {
         match self.options.kind()? {
             #[cfg(feature = "sqlite")]
             StoreKind::Sqlite => crate::sqlite::remove(&self.options),

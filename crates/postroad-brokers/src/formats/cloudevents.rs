@@ -62,7 +62,7 @@ pub(super) fn write_binary(post: &Post, frame: &mut Frame, binding: Binding) {
     if binding == Binding::Nats {
         attributes.extend(frame.content_type.take().map(|kind| ("datacontenttype".into(), kind)));
     }
-    let written = |value: String| if is_escaped(binding) { escaped(&value) } else { value };
+    let written = |value: String| if is_escaped(binding) { escaped(&value).into() } else { value };
     frame.headers =
         attributes.into_iter().map(|(name, value)| (format!("{prefix}{name}"), written(value))).collect();
 }

@@ -277,7 +277,7 @@ impl Headers {
         let mut headers = self;
         headers.set(KEY, post.key.as_deref().map(escaped));
         headers.set(TENANT, post.tenant.as_deref().map(escaped));
-        headers.set(INSTANCE, post.meta.instance.as_ref().map(|origin| escaped(&instance_text(origin))));
+        headers.set(INSTANCE, post.meta.instance.as_ref().map(instance_text).as_deref().map(escaped));
         if let Some(trace) = &post.meta.trace {
             headers.set("traceparent", Some(&trace.parent));
             headers.set("tracestate", Some(&trace.state).filter(|state| text::is_plain(state)));

@@ -1,5 +1,6 @@
 //! Text and times as headers can carry them.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use jiff::civil::DateTime;
@@ -11,8 +12,8 @@ use postroad_core::Timestamp;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 const WIRE_DATE: &str = "%Y-%m-%d %H:%M:%S:%6f Z";
 
-pub(super) fn escaped(text: &str) -> String {
-    utf8_percent_encode(text, ESCAPED).to_string()
+pub(super) fn escaped(text: &str) -> Cow<'_, str> {
+    utf8_percent_encode(text, ESCAPED).into()
 }
 
 pub(super) fn unescaped(text: &str) -> String {

@@ -1,8 +1,9 @@
 //! Publishing, with the stream's answers to all the frames of a call on one subscription.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use async_nats::{HeaderMap, HeaderName, HeaderValue, Message};
+use async_nats::{HeaderMap, HeaderName, HeaderValue, Message, Subject};
 use async_trait::async_trait;
 use futures_util::StreamExt;
 use serde::Deserialize;
@@ -38,7 +39,13 @@ impl Publisher {
         frame.address.as_ref().unwrap_or(&self.subject)
     }
 
-    fn headers(&self, frame: &Frame, most: usize) -> Result<HeaderMap, Trouble> {
+    /// `names` has those that earlier frames of the call have had.
+    fn headers<'a>(
+        &self,
+        frame: &'a Frame,
+        most: usize,
+        names: &mut BTreeMap<&'a str, Option<HeaderName>>,
+    ) -> Result<HeaderMap, Trouble> {
         // A caller must not have us call the server's own API.
         let subject = self.subject(frame);
         if !is_subject(subject) || subject.starts_with('$') {
@@ -46,7 +53,8 @@ impl Publisher {
         }
         let mut headers = HeaderMap::new();
         for (name, value) in frame.all_headers().filter(|(name, _)| !is_the_servers(name)) {
-            let header = name.parse::<HeaderName>().ok().zip(value.parse::<HeaderValue>().ok());
+            let parsed = names.entry(name).or_insert_with(|| name.parse().ok()).clone();
+            let header = parsed.zip(value.parse::<HeaderValue>().ok());
             let (name, value) =
                 header.ok_or_else(|| Trouble::refused(format!("NATS cannot carry its header {name:?}")))?;
             headers.insert(name, value);
@@ -87,13 +95,15 @@ impl Publisher {
         let mut answers = client.subscribe(format!("{inbox}.*")).await.map_err(Trouble::hung_up)?;
         // Of those that are unanswered: how many there are, and how many of them are no replies.
         let (mut open, mut own) = (0, 0);
+        let (usual, mut names) = (Subject::from(&*self.subject), BTreeMap::new());
         for (index, frame) in frames.iter().enumerate() {
-            match self.headers(frame, most) {
+            match self.headers(frame, most, &mut names) {
                 Ok(headers) => {
-                    let (subject, body) = (self.subject(frame).clone(), frame.body.clone().into());
+                    let subject = frame.address.as_deref().map_or_else(|| usual.clone(), Subject::from);
+                    let body = frame.body.clone().into();
                     let published = client.publish_with_reply_and_headers(
                         subject,
-                        format!("{inbox}.{index}"),
+                        [&inbox, ".", &index.to_string()].concat(),
                         headers,
                         body,
                     );

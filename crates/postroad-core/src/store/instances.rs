@@ -147,7 +147,7 @@ pub struct InstanceFilter {
 }
 
 /// What one step does to instances.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Changes {
     /// Each with the stamp that it was opened with, unless it is new. One that has an `until` leaves the live
     /// instances, and is not kept at all unless that is later than its `updated`.

@@ -114,7 +114,7 @@ impl Receipt {
 }
 
 /// All that one step writes.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Effects {
     pub outcomes: Vec<(Receipt, Outcome)>,
     pub letters: Vec<Letter>,

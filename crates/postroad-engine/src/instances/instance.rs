@@ -38,10 +38,14 @@ impl Opened {
             state: "null".into(),
             progress: String::new(),
         };
+        Self { stored: None, ..Self::of(Progress::new(definition.version), record) }
+    }
+
+    fn of(progress: Progress, record: Record) -> Self {
         Self {
+            progress,
+            stored: Some(record.stamp),
             record,
-            progress: Progress::new(definition.version),
-            stored: None,
             changed: false,
             run: None,
             keys: Keys::default(),
@@ -49,14 +53,7 @@ impl Opened {
     }
 
     pub fn open(record: Record) -> Result<Self> {
-        Ok(Self {
-            progress: Progress::of(&record)?,
-            stored: Some(record.stamp),
-            record,
-            changed: false,
-            run: None,
-            keys: Keys::default(),
-        })
+        Ok(Self::of(Progress::of(&record)?, record))
     }
 
     /// As `open`, for an instance that is being abandoned: a damaged one opens as failed.
@@ -67,15 +64,7 @@ impl Opened {
         };
         let mut progress = Progress::salvaged(&record.progress, definition.version);
         progress.error = Some(limits::error_text(damage.message()));
-        let record = Record { status: Status::Failed, ..record };
-        Ok(Self {
-            progress,
-            stored: Some(record.stamp),
-            record,
-            changed: false,
-            run: None,
-            keys: Keys::default(),
-        })
+        Ok(Self::of(progress, Record { status: Status::Failed, ..record }))
     }
 
     /// Whether its logic still gets what comes for it.

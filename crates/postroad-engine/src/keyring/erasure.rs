@@ -1,17 +1,15 @@
 //! Erasing a subject, holding it, and verifying that its key is gone.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use postroad_core::store::{Subject, SubjectMark, SubjectRow};
-use postroad_core::{Counter, Error, Result, after, faults, limits};
+use postroad_core::{Counter, Result, after, faults, limits};
 use postroad_keyring::Vault;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::sources::drop_made;
+use super::sources::drop_all_made;
 use super::witnesses::Witnesses;
-use crate::context::Context;
-use crate::{Bus, projections};
+use crate::Bus;
 
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -64,11 +62,6 @@ impl Bus {
 }
 
 impl SubjectHandle {
-    fn counted(&self, error: Error) -> Error {
-        self.bus.0.monitor.count_error(&error);
-        error
-    }
-
     fn check(&self) -> Result<()> {
         self.subject.tenant.iter().try_for_each(|tenant| limits::check_text("the tenant", tenant))?;
         limits::check_text("the subject", &self.subject.name)
@@ -92,7 +85,7 @@ impl SubjectHandle {
         let row = self.mark(SubjectMark::Erase(&limits::error_text(why))).await?;
         let hold = row.hold.clone().unwrap_or_default();
         let held = || faults::LEGAL_HOLD.error(format!("{} is under a legal hold: {hold}", self.subject));
-        let erasure = Erasure::of(row).ok_or_else(|| self.counted(held()))?;
+        let erasure = Erasure::of(row).ok_or_else(|| self.bus.counted(held()))?;
         context.monitor.count(Counter::SubjectsErased, usize::from(!was_erased));
         // The verification does both again, and tells of any failure.
         let _ = context.vault.look_again(Duration::ZERO).await;
@@ -121,7 +114,7 @@ impl SubjectHandle {
         verified.map_err(|_| {
             let why =
                 format!("the erasure of {} is not verified after {timeout:?}: {obstacle}", self.subject);
-            self.counted(faults::ERASURE_UNVERIFIED.error(why))
+            self.bus.counted(faults::ERASURE_UNVERIFIED.error(why))
         })
     }
 
@@ -152,20 +145,8 @@ impl SubjectHandle {
         self.mark(SubjectMark::Verified).await.map(Erasure::of)
     }
 
-    pub(super) async fn drop_all_made(&self, fences: bool) -> Result<()> {
-        let main = &self.bus.0;
-        main.directory.refresh().await?;
-        let register = main.directory.register();
-        let home = self.subject.tenant.as_deref().and_then(|tenant| register.store_of(tenant));
-        let guests = register.guests.values().filter(|site| site.is_ancillary() || Some(&*site.name) == home);
-        for site in Vec::from_iter([&main.site].into_iter().chain(guests)) {
-            let context: Arc<Context> = main.at(site).await?;
-            if fences {
-                projections::fence_views(&context).await?;
-            }
-            drop_made(&context, &self.subject).await?;
-        }
-        Ok(())
+    async fn drop_all_made(&self, fences: bool) -> Result<()> {
+        drop_all_made(&self.bus.0, std::slice::from_ref(&self.subject), fences).await
     }
 
     /// The record of its erasure, if it has been erased.
@@ -177,7 +158,7 @@ impl SubjectHandle {
     pub async fn hold(&self, why: &str) -> Result<()> {
         limits::check_text("the reason for a hold", why)?;
         let erased =
-            || self.counted(faults::SUBJECT_ERASED.error(format!("{} has been erased", self.subject)));
+            || self.bus.counted(faults::SUBJECT_ERASED.error(format!("{} has been erased", self.subject)));
         self.mark(SubjectMark::Hold(Some(why))).await?.hold.map(drop).ok_or_else(erased)
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use postroad_core::Result;
 use postroad_core::store::{SharedStore, SubjectList};
-use postroad_core::{Error, Result};
 use postroad_keyring::Reencrypted;
 
 use super::Erasure;
@@ -36,11 +36,6 @@ impl Bus {
 }
 
 impl KeyringHandle {
-    fn counted(&self, error: Error) -> Error {
-        self.0.0.monitor.count_error(&error);
-        error
-    }
-
     /// The store that has the keys.
     #[doc(hidden)]
     pub async fn store(&self) -> Result<&SharedStore> {
@@ -71,12 +66,12 @@ impl KeyringHandle {
     /// Makes the first key unless there is one, and returns the version of the current one if it can be unwrapped.
     #[doc(hidden)]
     pub async fn init(&self) -> Result<u64> {
-        self.0.0.vault.init().await.map(i64::unsigned_abs).map_err(|error| self.counted(error))
+        self.0.0.vault.init().await.map(i64::unsigned_abs).map_err(|error| self.0.counted(error))
     }
 
     /// Makes a new key, and returns its version. Nodes use it within two seconds. After an error the old one stays.
     pub async fn rotate(&self) -> Result<u64> {
-        self.0.0.vault.rotate().await.map(i64::unsigned_abs).map_err(|error| self.counted(error))
+        self.0.0.vault.rotate().await.map(i64::unsigned_abs).map_err(|error| self.0.counted(error))
     }
 
     /// Moves every data key to the current key, at up to `per_second`. It can be stopped at any point, and run again.
@@ -85,7 +80,7 @@ impl KeyringHandle {
         per_second: u32,
         progress: impl FnMut(Reencrypted) + Send,
     ) -> Result<Reencrypted> {
-        self.0.0.vault.reencrypt(per_second, progress).await.map_err(|error| self.counted(error))
+        self.0.0.vault.reencrypt(per_second, progress).await.map_err(|error| self.0.counted(error))
     }
 
     /// Destroys a key, or fails with `KEY_IN_USE` if it is the current one or wraps a data key.
@@ -95,7 +90,7 @@ impl KeyringHandle {
             .vault
             .retire(version.try_into().unwrap_or(i64::MAX))
             .await
-            .map_err(|error| self.counted(error))
+            .map_err(|error| self.0.counted(error))
     }
 
     /// Up to 1,000 of the erasures after the one with this number, in order.

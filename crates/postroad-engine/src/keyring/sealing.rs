@@ -117,7 +117,7 @@ impl Context {
     /// Fills in keys for reading.
     pub async fn unlock(&self, mut all: Vec<&mut Keys>, within: Within<'_>) {
         all.retain(|keys| !keys.is_empty());
-        if !all.is_empty() {
+        if !all.is_empty() && !self.vault.fill_cached(all.iter_mut().map(|keys| &mut **keys)) {
             Box::pin(self.vault.fill(&mut all, false, self.in_main(within))).await;
         }
     }

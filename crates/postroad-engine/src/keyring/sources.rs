@@ -3,6 +3,7 @@
 //! Each is noted in the transaction that writes it, under the subject's id in the place of a tenant.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use postroad_core::store::{EventWork, Folder, Key, Subject};
 use postroad_core::{MessageId, Result};
@@ -37,8 +38,32 @@ pub(crate) async fn note_sources(work: &mut dyn EventWork, sources: Vec<(Subject
     if notes.is_empty() { Ok(()) } else { work.put_documents(&folder(), &notes).await }
 }
 
-/// Drops all in one store that is noted for a subject.
-pub(super) async fn drop_made(context: &Context, subject: &Subject) -> Result<()> {
+/// Drops all that is noted for some subjects, in every store that may have any. With `fences`, a batch of a view that
+/// has read their data can no longer commit.
+pub(super) async fn drop_all_made(main: &Arc<Context>, subjects: &[Subject], fences: bool) -> Result<()> {
+    main.directory.refresh().await?;
+    let register = main.directory.register();
+    for site in Vec::from_iter([&main.site].into_iter().chain(register.guests.values())) {
+        let is_here = |subject: &&Subject| {
+            let home = subject.tenant.as_deref().and_then(|tenant| register.store_of(tenant));
+            site.is_main() || site.is_ancillary() || home == Some(&*site.name)
+        };
+        let here = Vec::from_iter(subjects.iter().filter(is_here));
+        if here.is_empty() {
+            continue;
+        }
+        let context = main.at(site).await?;
+        if fences {
+            projections::fence_views(&context).await?;
+        }
+        for subject in here {
+            drop_made(&context, subject).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn drop_made(context: &Context, subject: &Subject) -> Result<()> {
     let (folder, from) = (folder(), (subject.id().to_string(), String::new()));
     loop {
         let page = context.guard(false, context.store.documents(&folder, &from, PAGE)).await?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use postroad_core::store::{ErasureRow, Folder, Key, SubjectList};
 use postroad_core::{Result, Timestamp};
 
-use crate::Bus;
+use super::sources::drop_all_made;
 use crate::agents::commit;
 use crate::context::Context;
 use crate::steps::Output;
@@ -45,17 +45,17 @@ pub(super) async fn sweep(main: &Arc<Context>, swept: &mut i64) -> Result<()> {
         after = after.min(if is_true { number } else { 0 });
     }
     loop {
-        let mut last = None;
+        let (mut subjects, mut last) = (Vec::new(), None);
         for row in keys.list_subjects(SubjectList::Erased { after }, PAGE).await? {
             let Some(erasure) = row.erasure.filter(|erasure| erasure.verified.is_some()) else { break };
-            let subject = Bus(main.clone()).subject_of(row.subject.tenant, row.subject.name);
-            Box::pin(subject.drop_all_made(true)).await?;
+            subjects.push(row.subject);
             last = Some(place(&erasure));
         }
         let Some(last) = last else {
             *swept = after;
             return Ok(());
         };
+        Box::pin(drop_all_made(main, &subjects, true)).await?;
         for context in &stores {
             let mut transaction = context.guard_as("begin", false, context.store.begin()).await?;
             transaction.put_documents(&folder, &[(key.clone(), serde_json::to_string(&last).ok())]).await?;

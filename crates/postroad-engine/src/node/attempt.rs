@@ -8,7 +8,7 @@ use std::time::Duration;
 use postroad_core::ledger::Line;
 use postroad_core::store::{Effects, OVERDUE, Outcome, Receipt};
 use postroad_core::{Counter, Error, Meta, NodeId, Timestamp, Unanswered, faults, limits};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::inventory::{Fate, Job, Ticket};
 use crate::context::Context;
@@ -23,6 +23,7 @@ use crate::{Delivery, Failure};
 const CRASHES_ALONE: u32 = 3;
 /// After the store has failed a step its worker rests, so that an outage is not met with a storm.
 const REST: Duration = Duration::from_millis(500);
+const LONGEST_REST: Duration = Duration::from_secs(10);
 
 /// In heartbeats: how long a message waits for its disabled tenant, and a retry that is over the budget.
 const PUT_OFF: u32 = 15;
@@ -83,8 +84,7 @@ impl Worker {
         let mut verdict = self.run(&mut tickets, &mut deliveries, time, trial).await;
         // Only now, when it holds nothing that the steps of other stores need.
         if trial.rests {
-            let Context { entropy, site, stopping, .. } = &*self.context;
-            stopping.run_until_cancelled(sleep(entropy.jitter(REST).max(site.brake_wait()))).await;
+            Box::pin(self.context.stopping.run_until_cancelled(self.rest())).await;
         }
         if let Verdict::Pending(effects) = &mut verdict {
             conclude(&self.context, &deliveries, effects);
@@ -93,9 +93,17 @@ impl Worker {
             if delivery.stored.size > limits::INLINE_BYTES && self.context.probe.is_none() {
                 (delivery.stored.payload, delivery.meta) = (None, Meta::default());
             }
-            Job { ticket, delivery }
+            // No data key is kept for longer than its step.
+            Job { ticket, delivery: Delivery { keys: Default::default(), ..delivery } }
         };
         (tickets.into_iter().zip(deliveries).map(job).collect(), verdict)
+    }
+
+    /// While the heartbeat fails too, that is enough to find out when the store is back.
+    async fn rest(&self) {
+        let Context { entropy, site, governor, .. } = &*self.context;
+        let _ = timeout(LONGEST_REST, governor.main_is_down.other_than(&true)).await;
+        sleep(entropy.jitter(REST).max(site.brake_wait())).await;
     }
 
     async fn run(
@@ -369,8 +377,10 @@ impl Worker {
                 [one] => format!("attempt {} at {:?} {}", one.attempt(), one.name(), one.id()),
                 _ => format!("a batch of {} {:?}", deliveries.len(), route.address.name),
             };
-            let text = failure.text();
-            monitor.report(&route.address.name, &failure.fault.error(format!("{what} failed: {text}")));
+            let is_free = matches!(failure.class, Class::Wait(_) | Class::Outage);
+            let (how, text) =
+                (if is_free { "has to wait, and is not counted" } else { "failed" }, failure.text());
+            monitor.report(&route.address.name, &failure.fault.error(format!("{what} {how}: {text}")));
         }
         if failure.fault == faults::CLAIM_LOST {
             return Verdict::Settled(Fate::Lost);

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use postroad_core::store::{Pulse, Standing, StoreKind, Wake};
-use postroad_core::{Error, NodeId, Result, after, faults, lock};
+use postroad_core::{Error, NodeId, Result, Safeguard, after, faults, lock};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
@@ -220,6 +220,7 @@ impl Beating {
             }
             if silence >= other.timeout
                 && roster.end.is_none()
+                && Safeguard::Recovery.stands()
                 && self.pulse.evict(other.node, Some(other.count)).await?
             {
                 let message =

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use postroad_core::store::*;
-use postroad_core::{Address, Lane, MessageId, NodeId, Result, lock};
+use postroad_core::{Address, Lane, MessageId, NodeId, Result, Safeguard, lock};
 
 use super::attempt::Worker;
 use super::balance::{self, Candidate};
@@ -55,8 +55,13 @@ impl Worker {
         // A read claims, but may well find nothing to write.
         let writes = matches!(request, Request::MoveAside(_) | Request::Release(_) | Request::GiveUp(_));
         let answer = self.context.guard(writes, self.call(request)).await?;
-        if let (Answer::Page(page), Some(turn)) = (&answer, &mut *lock(&self.turn)) {
-            turn.has_read(page.messages.len());
+        if let Answer::Page(page) = &answer {
+            lock(&self.turn).iter_mut().for_each(|turn| turn.has_read(page.messages.len()));
+            let bodies = page
+                .messages
+                .iter()
+                .filter_map(|it| Some((it.tenant.as_deref(), &*it.payload.as_ref()?.body)));
+            self.context.vault.expect(bodies);
         }
         Ok(answer)
     }
@@ -98,6 +103,12 @@ impl Worker {
             slots.into_iter().map(|slot| (slot.lease.slot, slot)).collect::<BTreeMap<_, _>>()
         };
         let mut slots = by_lane(store.slots(&all).await?);
+        if !Safeguard::KeyLease.stands() {
+            return Ok(Survey {
+                held: slots.into_values().map(|slot| (slot, true)).collect(),
+                ..Survey::default()
+            });
+        }
         let members = store.members().await?;
 
         let is_used = |address: &&Address| !paused.contains(&(address.queue.clone(), address.name.clone()));

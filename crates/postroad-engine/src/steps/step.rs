@@ -81,6 +81,12 @@ impl Step {
         &self.context.site.name
     }
 
+    /// The membership that holds its messages.
+    #[doc(hidden)]
+    pub fn node(&self) -> NodeId {
+        self.held.0
+    }
+
     /// Whether the store is a database of the sqlx type `DB`.
     pub fn uses<DB: sqlx::Database>(&self) -> bool {
         self.context.uses::<DB>()

@@ -51,7 +51,7 @@ impl Call for Ship {
                 outlet,
                 deliveries,
                 shipment,
-                responses: Vec::new(),
+                responses: Vec::with_capacity(deliveries.len()),
                 stopped: BTreeSet::new(),
             };
             match outlet.line(context).await {
@@ -61,7 +61,13 @@ impl Call for Ship {
             let Run { shipment, responses, .. } = run;
             context.monitor.counter(Counter::Shipped, &[deliveries[0].queue()]).add(responses.len());
             for (place, response) in responses {
-                answers::expect(outlet, context, &deliveries[place], response, &mut output.effects);
+                answers::expect(
+                    outlet,
+                    context,
+                    &deliveries[place],
+                    response.map(|it| *it),
+                    &mut output.effects,
+                );
             }
             output.shipment = Some(shipment);
             Ok(())
@@ -75,7 +81,7 @@ struct Run<'a> {
     deliveries: &'a [Delivery],
     shipment: Shipment,
     /// Those of the confirmed messages, by their places.
-    responses: Vec<(usize, Option<Frame>)>,
+    responses: Vec<(usize, Option<Box<Frame>>)>,
     /// The keys of which a message has not been confirmed.
     stopped: BTreeSet<&'a str>,
 }
@@ -83,7 +89,7 @@ struct Run<'a> {
 impl Run<'_> {
     async fn ship(&mut self, mut line: Arc<dyn Sender>) -> Result {
         let answered = answers::record(self.outlet, self.context, self.deliveries).await?;
-        let (mut waiting, mut unwritten) = (Vec::new(), BTreeSet::new());
+        let (mut waiting, mut unwritten) = (Vec::with_capacity(self.deliveries.len()), BTreeSet::new());
         for (place, delivery) in self.deliveries.iter().enumerate() {
             if delivery.key().is_some_and(|key| unwritten.contains(key)) {
                 continue;
@@ -153,9 +159,9 @@ impl Run<'_> {
 
     /// `None` if there is nothing to send for it.
     async fn write(&self, delivery: &Delivery) -> Result<Option<Frame>, Trouble> {
-        let (endpoint, id, meta) = (&self.outlet.endpoint, delivery.id().to_string(), &delivery.meta);
+        let (endpoint, meta) = (&self.outlet.endpoint, &delivery.meta);
         let mut post = Post {
-            id: Some(id.clone()),
+            id: Some(delivery.id().to_string()),
             source: Some(self.context.wiring.app_name().into()),
             name: Some(delivery.name().into()),
             key: delivery.stored.key.clone(),
@@ -182,8 +188,8 @@ impl Run<'_> {
             (post.name, post.role) = (None, Role::Reply(to, result.err()));
         } else if let Some((address, _)) = self.outlet.replies.as_ref().filter(|_| delivery.asker().is_some())
         {
-            post.role =
-                Role::Request(ReturnAddress { address: address.clone(), request: id, ..Default::default() });
+            let (address, request) = (address.clone(), delivery.id().to_string());
+            post.role = Role::Request(ReturnAddress { address, request, ..Default::default() });
         }
         match endpoint.format.write(post, endpoint.transport.binding()).map_err(Trouble::refused)? {
             Some(frame) => claims::leave(self.context, endpoint, delivery, frame).await.map(Some),
@@ -198,6 +204,11 @@ impl Run<'_> {
         most: usize,
         keeps_order: bool,
     ) -> Vec<(usize, Frame)> {
+        if waiting.len() <= most
+            && (keeps_order || waiting.iter().all(|(place, _)| self.key(*place).is_none()))
+        {
+            return std::mem::take(waiting);
+        }
         let mut keys = BTreeSet::new();
         let goes = |(place, _): &mut (usize, Frame)| {
             keeps_order || self.key(*place).is_none_or(|key| keys.insert(key))
@@ -244,7 +255,7 @@ impl Run<'_> {
         }
         let trouble = match result {
             Ok(response) => {
-                self.responses.push((place, response));
+                self.responses.push((place, response.map(Box::new)));
                 return self.shipment.ends[place] = End::Confirmed;
             }
             Err(trouble) => trouble,

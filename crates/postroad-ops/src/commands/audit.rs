@@ -14,7 +14,7 @@ use super::text::shortened;
 use crate::operations::audit::{Operator, log};
 
 /// The last words of the commands that only read, or that run a node.
-const READING: [&str; 21] = [
+const READING: [&str; 22] = [
     "relay",
     "serve",
     "transports",
@@ -33,6 +33,7 @@ const READING: [&str; 21] = [
     "advice",
     "nodes",
     "bench",
+    "verify",
     "dashboard",
     "completions",
     "help",

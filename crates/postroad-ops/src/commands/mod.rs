@@ -32,6 +32,7 @@ mod queues;
 mod relay;
 mod removals;
 pub(crate) mod schedules;
+mod scratch;
 pub(crate) mod selection;
 mod send;
 mod serve;
@@ -41,6 +42,8 @@ pub(crate) mod tenants;
 pub(crate) mod text;
 mod trace;
 mod transports;
+#[cfg(unix)]
+mod verify;
 pub(crate) mod why;
 
 use std::process::ExitCode;
@@ -202,6 +205,9 @@ enum Action {
     Explain(explain::Explain),
     /// Measure the store, in a scratch schema or file
     Bench(bench::Bench),
+    /// Test the guarantees on this database while processes are killed and cut off, in a scratch schema or file
+    #[cfg(unix)]
+    Verify(verify::Verify),
 }
 
 // Those that need a store that exists and is up to date.
@@ -317,6 +323,8 @@ impl Action {
             Self::Check => check::run(console, app).await,
             Self::Explain(explain) => explain.run(console),
             Self::Bench(bench) => bench.run(console).await,
+            #[cfg(unix)]
+            Self::Verify(verify) => verify.run(console).await,
         }
     }
 }

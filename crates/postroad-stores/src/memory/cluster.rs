@@ -93,7 +93,10 @@ impl Cluster for Memory {
     async fn listen(&self, _: NodeId, wake: &(dyn Fn(Wake) + Send + Sync)) -> Result<()> {
         let mut wakes = self.shared.wakes.subscribe();
         loop {
-            wake(wakes.recv().await.unwrap_or(Wake::MESSAGES));
+            let heard = wakes.recv().await.unwrap_or(Wake::MESSAGES);
+            if self.network.as_ref().is_none_or(|network| network.notifies()) {
+                wake(heard);
+            }
         }
     }
 

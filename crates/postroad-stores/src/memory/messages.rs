@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use postroad_core::groups::{Membership, Score};
 use postroad_core::ledger::Line;
 use postroad_core::store::*;
-use postroad_core::{Address, Error, Letter, MessageId, NodeId, Result, faults};
+use postroad_core::{Address, Error, Letter, MessageId, NodeId, Result, Safeguard, faults};
 
 use super::Memory;
 use super::overlay::Overlay;
@@ -58,7 +58,7 @@ pub(super) fn alone(within: Option<&mut AnyConnection>) -> Result<()> {
 impl Messages for Memory {
     async fn send(&self, letters: &[Letter], within: Option<&mut AnyConnection>) -> Result<Vec<Sent>> {
         alone(within)?;
-        self.call(|tables| tables.send(letters.iter())).await
+        self.write(|tables| tables.send(letters.iter())).await
     }
 
     async fn cancel(&self, ids: &[MessageId], within: Option<&mut AnyConnection>) -> Result<usize> {
@@ -72,7 +72,7 @@ impl Messages for Memory {
     }
 
     async fn commit(&self, node: NodeId, steps: &[Effects]) -> Result<Committed> {
-        self.call(|tables| tables.commit(node, steps)).await
+        MemoryTransaction::begin(self).commit(node, steps).await
     }
 
     async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()> {
@@ -106,15 +106,22 @@ impl Messages for Memory {
 impl Transaction for MemoryTransaction {
     async fn commit(self: Box<Self>, node: NodeId, steps: &[Effects]) -> Result<Committed> {
         let Self { store, connection: MemoryConnection(effects), overlay } = *self;
-        store
-            .call(|tables| {
-                overlay.check(tables)?;
-                let committed = tables.commit(node, steps)?;
-                overlay.write(tables);
-                effects.into_iter().for_each(|effect| effect());
-                Ok(committed)
-            })
-            .await
+        let commit = move |tables: &mut Tables, steps: &[Effects]| {
+            overlay.check(tables)?;
+            let committed = tables.commit(node, steps)?;
+            overlay.write(tables);
+            effects.into_iter().for_each(|effect| effect());
+            Ok(committed)
+        };
+        let Some(delay) = store.network.as_ref().and_then(|network| network.strays()) else {
+            return store.write(|tables| commit(tables, steps)).await;
+        };
+        let steps = steps.to_vec();
+        tokio::spawn(async move {
+            tokio::time::sleep(delay).await;
+            store.apply(|tables| commit(tables, &steps))
+        });
+        Err(faults::STORE_UNAVAILABLE.error("the connection was lost while a commit was on its way"))
     }
 
     async fn rollback(self: Box<Self>) -> Result<()> {
@@ -153,7 +160,11 @@ impl Tables {
         let replaces = |id: &MessageId| {
             cancels.contains(id) && self.timers.values().any(|row| !row.message.ran && row.message.id == *id)
         };
-        let is_new = |id: &MessageId| self.seen.get(id).is_none_or(|until| *until <= now) || replaces(id);
+        let is_new = |id: &MessageId| {
+            self.seen.get(id).is_none_or(|until| *until <= now)
+                || replaces(id)
+                || !Safeguard::Deduplication.stands()
+        };
         let seen: Vec<_> = given.filter(|(id, _)| is_new(id)).collect();
         copies::mark_seen(&mut routed, seen.iter().map(|(id, _)| *id).collect::<BTreeSet<_>>());
         let waiting = std::cell::LazyCell::new(|| self.waiting_unique());
@@ -223,9 +234,17 @@ impl Tables {
         for (id, until) in seen {
             self.used += self.seen.insert(id, until).map_or(RECORD_BYTES, |_| 0);
         }
-        for row in rows {
+        // In a database it would have waited for the transaction of what it repeats, and taken its numbers after that.
+        let mut numbers = self.early_numbers.take().filter(|_| !sent.iter().any(|sent| sent.duplicate));
+        for mut row in rows {
             self.used += row.charged;
-            if row.message.due > self.now { _ = self.schedule(row) } else { self.enqueue(row) }
+            if row.message.due > self.now {
+                self.schedule(row);
+            } else {
+                row.message.seq =
+                    numbers.as_mut().and_then(Iterator::next).unwrap_or_else(|| self.next_seq());
+                self.put(row);
+            }
         }
         twinnings.into_iter().for_each(|(id, twinning)| self.pair(id, &twinning));
         sent
@@ -271,8 +290,11 @@ impl Tables {
         self.check_leases(steps.iter().flat_map(Effects::leases))?;
         let mut freed = 0;
         for (receipt, outcome) in outcomes() {
-            let row = self.held(node, receipt).ok_or_else(claim_lost)?;
-            freed += if *outcome == Outcome::Done { row.charged } else { 0 };
+            match self.held(node, receipt) {
+                Some(row) if *outcome == Outcome::Done => freed += row.charged,
+                None if Safeguard::Fence.stands() => return Err(claim_lost()),
+                _ => {}
+            }
         }
         let cancels: Vec<_> = steps.iter().flat_map(|step| &step.cancels).copied().collect();
         let changes = || steps.iter().filter_map(|step| step.changes.as_deref());

@@ -26,7 +26,7 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Result, Timestamp, lock};
+use postroad_core::{NodeId, Result, Timestamp, lock};
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 
@@ -39,8 +39,28 @@ const DEFAULT_CAPACITY: usize = 256 << 20;
 /// What lies between a node and the store. A simulation uses it to delay calls, and to lose them or their answers.
 #[async_trait]
 pub trait Network: Send + Sync + std::fmt::Debug {
-    /// Awaited before each call, and again after it.
+    /// Awaited before each call.
     async fn cross(&self) -> Result<()>;
+
+    /// Awaited after it.
+    async fn cross_back(&self) -> Result<()> {
+        self.cross().await
+    }
+
+    /// How long the next send or commit takes from numbering its messages to making them visible.
+    fn lateness(&self) -> Option<Duration> {
+        None
+    }
+
+    /// If the next commit is to fail at once and arrive nonetheless: after how long.
+    fn strays(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Whether the next notification arrives.
+    fn notifies(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -79,18 +99,43 @@ impl Memory {
         Self { shared: self.shared.clone(), network: Some(network) }
     }
 
+    /// For a checker, which must not wait.
+    pub fn is_member(&self, node: NodeId) -> bool {
+        lock(&self.shared.tables).is_member(node)
+    }
+
+    /// How many ids it remembers, even those whose time is up.
+    pub fn seen_ids(&self) -> usize {
+        lock(&self.shared.tables).seen.len()
+    }
+
     /// Makes one atomic call. `call` must change nothing if it fails.
     async fn call<T: Send>(&self, call: impl FnOnce(&mut Tables) -> Result<T> + Send) -> Result<T> {
         self.cross().await?;
-        let result = {
-            let mut tables = lock(&self.shared.tables);
-            let (instant, time) = self.shared.started;
-            tables.now =
-                Timestamp::from(time.plus(instant.elapsed()).micros().saturating_add(tables.clock_shift));
-            call(&mut tables)
-        };
+        self.answer(self.apply(call)).await
+    }
+
+    /// The same for one that may send, and so may commit late.
+    async fn write<T: Send>(&self, call: impl FnOnce(&mut Tables) -> Result<T> + Send) -> Result<T> {
         self.cross().await?;
-        result
+        let mut numbers = None;
+        if let Some(lateness) = self.network.as_ref().and_then(|network| network.lateness()) {
+            numbers = Some(lock(&self.shared.tables).take_numbers());
+            tokio::time::sleep(lateness).await;
+        }
+        let result = self.apply(|tables| {
+            tables.early_numbers = numbers;
+            (call(tables), tables.early_numbers.take()).0
+        });
+        self.answer(result).await
+    }
+
+    fn apply<T>(&self, call: impl FnOnce(&mut Tables) -> T) -> T {
+        let mut tables = lock(&self.shared.tables);
+        let (instant, time) = self.shared.started;
+        tables.now =
+            Timestamp::from(time.plus(instant.elapsed()).micros().saturating_add(tables.clock_shift));
+        call(&mut tables)
     }
 
     async fn cross(&self) -> Result<()> {
@@ -101,6 +146,13 @@ impl Memory {
                 tokio::task::coop::consume_budget().await;
                 Ok(())
             }
+        }
+    }
+
+    async fn answer<T>(&self, result: Result<T>) -> Result<T> {
+        match &self.network {
+            Some(network) => network.cross_back().await.and(result),
+            None => self.cross().await.and(result),
         }
     }
 }

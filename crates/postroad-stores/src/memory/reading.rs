@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use postroad_core::store::*;
-use postroad_core::{Lane, Result};
+use postroad_core::{Lane, Result, Safeguard};
 
 use super::Memory;
 use super::tables::{Hold, Tables};
@@ -70,9 +70,9 @@ impl Tables {
     fn read(&mut self, read: &Read) -> Result<Page> {
         let mut news = BTreeMap::<Lane, i64>::new();
         let since = read.since.as_deref().and_then(|mark| mark.parse::<i64>().ok()).unwrap_or(self.last_seq);
-        for &(lane, seq) in
-            self.arrivals.range(since + 1..).map(|(_, place)| place).filter(|(lane, _)| !lane.is_key())
-        {
+        let is_news =
+            |(lane, seq): &&(Lane, i64)| !lane.is_key() && (*seq > since || Safeguard::LateCommits.stands());
+        for &(lane, seq) in self.arrivals.range(since + 1..).map(|(_, place)| place).filter(is_news) {
             news.entry(lane).and_modify(|from| *from = seq.min(*from)).or_insert(seq);
         }
         let lowered =

@@ -22,6 +22,8 @@ pub(super) struct Tables {
     pub capacity: usize,
     pub used: usize,
     pub last_seq: i64,
+    /// Those that the present call took for its messages, if it commits late.
+    pub early_numbers: Option<std::ops::Range<i64>>,
     pub messages: BTreeMap<(Lane, i64), Row>,
     /// Where each queued message is, by when it became news.
     pub arrivals: BTreeMap<i64, (Lane, i64)>,
@@ -115,6 +117,13 @@ impl Tables {
     pub fn next_seq(&mut self) -> i64 {
         self.last_seq += 1;
         self.last_seq
+    }
+
+    /// As many as any call needs.
+    pub fn take_numbers(&mut self) -> std::ops::Range<i64> {
+        let first = self.next_seq();
+        self.last_seq += 1 << 24;
+        first..self.last_seq
     }
 
     pub fn is_member(&self, node: NodeId) -> bool {

@@ -8,6 +8,7 @@
 
 mod brokers;
 mod chromium;
+mod disk;
 mod elections;
 mod pgbouncer;
 mod ports;
@@ -21,6 +22,7 @@ mod wraparound;
 
 pub use brokers::{Broker, BrokerKind, python};
 pub use chromium::Chromium;
+pub use disk::SmallDisk;
 pub use elections::{ElectionKind, ElectionServer};
 pub use pgbouncer::PgBouncer;
 pub use ports::lasting_port;

@@ -81,7 +81,7 @@ fn path() -> Vec<PathBuf> {
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect()
 }
 
-fn skip(what: &str, variable: &str) -> Option<PathBuf> {
+pub(super) fn skip(what: &str, variable: &str) -> Option<PathBuf> {
     let problem = format!("{what} was not found; run scripts/test, or check {variable}");
     assert!(env::var_os("CI").is_none_or(|ci| ci.is_empty()), "{problem} (CI is set, so nothing is skipped)");
     let line = format!("\n*** SKIPPED {}: {problem} ***\n", thread::current().name().unwrap_or("a test"));

@@ -64,11 +64,9 @@ pub(super) async fn meddle(world: &World) {
 
 pub(super) async fn check(world: &World) -> Vec<String> {
     // Longer than the back-off of an agent whose calls have been lost often.
-    sleep(Duration::from_secs(300)).await;
-    let settled = lock(&world.writes.commits).len();
-    sleep(Duration::from_secs(10)).await;
-    let (commits, mut violations) = (lock(&world.writes.commits), Vec::new());
-    let mut last = BTreeMap::new();
+    let mut violations =
+        super::in_the_end(Duration::from_secs(300), async || owners(&world.writes).await).await;
+    let (commits, mut last) = (lock(&world.writes.commits), BTreeMap::new());
     for (uri, token, process) in commits.iter() {
         match last.insert(uri, (token, process)) {
             Some(before) if before.0 > token || before.0 == token && before.1 != process => {
@@ -77,11 +75,19 @@ pub(super) async fn check(world: &World) -> Vec<String> {
             _ => {}
         }
     }
-    let holdings = BTreeSet::from_iter(&commits[settled..]);
-    for uri in FAMILY.iter().map(|name| format!("family://{name}")).chain([LEADER.into(), NOVEL.into()]) {
-        let owners = holdings.iter().filter(|(of, ..)| *of == uri).count();
-        violations
-            .extend((owners != 1).then(|| format!("G5: {uri} has {owners} owners after the last fault")));
-    }
     violations
+}
+
+/// Watches for a while that each has one owner.
+async fn owners(writes: &Writes) -> Vec<String> {
+    let settled = lock(&writes.commits).len();
+    sleep(Duration::from_secs(10)).await;
+    let commits = lock(&writes.commits);
+    let holdings = BTreeSet::from_iter(&commits[settled..]);
+    let uris = FAMILY.iter().map(|name| format!("family://{name}")).chain([LEADER.into(), NOVEL.into()]);
+    let wrong = uris.filter_map(|uri| {
+        let owners = holdings.iter().filter(|(of, ..)| *of == uri).count();
+        (owners != 1).then(|| format!("G5: {uri} has {owners} owners after the last fault"))
+    });
+    wrong.collect()
 }

@@ -48,6 +48,14 @@ struct Records {
     /// The counts of each final message, and how many had been billed by then.
     ends: Vec<(Option<GroupCounts>, usize)>,
     refreshed: Vec<u64>,
+    /// When the store's clock has jumped.
+    jumps: Vec<Instant>,
+}
+
+impl Provider {
+    pub fn note_jump(&self) {
+        lock(&self.0).jumps.push(Instant::now());
+    }
 }
 
 struct Handlers(Arc<Provider>, Arc<Link>);
@@ -129,10 +137,13 @@ pub(super) async fn send(world: Arc<World>) {
 }
 
 pub(super) fn check(provider: &Provider) -> Vec<String> {
-    let Records { calls, billed, cancelled, ends, refreshed } = &*lock(&provider.0);
+    let Records { calls, billed, cancelled, ends, refreshed, jumps } = &*lock(&provider.0);
     let overlap = |calls: &[(Instant, u64)], most: usize, period| {
         calls.windows(most + 1).any(|run| run[most].0 - run[0].0 < period)
     };
+    // A rate is counted on the store's clock, so a jump of that may end a period early.
+    let is_steady = |(at, _): &(Instant, u64)| !jumps.iter().any(|jump| *at <= *jump && *jump < *at + RATE.1);
+    let steady = Vec::from_iter(calls.iter().copied().filter(is_steady));
     let of_one = Vec::from_iter(calls.iter().copied().filter(|(_, number)| customer(*number) == 0));
     let is_wrong = |number| match billed.iter().filter(|billed| **billed == number).count() {
         0 => !cancelled.contains(&number),
@@ -143,7 +154,7 @@ pub(super) fn check(provider: &Provider) -> Vec<String> {
     };
     let done = billed.len();
     let broken = [
-        (overlap(calls, RATE.0 as usize, RATE.1), "a limit's rate was passed".to_owned()),
+        (overlap(&steady, RATE.0 as usize, RATE.1), "a limit's rate was passed".to_owned()),
         (
             overlap(calls, AT_ONCE, CALL) || overlap(&of_one, 1, CALL),
             "a limit's concurrency was passed".into(),

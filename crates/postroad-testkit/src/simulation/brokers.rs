@@ -1,5 +1,5 @@
 //! Messages that leave through a relay and come back through a listener, over a broker that has outages, fails single
-//! frames and loses its confirmations.
+//! frames, loses its confirmations, delivers again what it has been told is stored, and lets keys overtake each other.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad::testing::MemoryQueue;
-use postroad::transport::{Frame, Receiver, Sender, Shipped, Terms, Transport, Trouble};
+use postroad::transport::{Frame, Receiver, Sender, Settlement, Shipped, Terms, Transport, Trouble};
 use postroad::{App, Endpoint, Listener, Message, Outgoing, Policy, Relay, Result, Step};
 use postroad_core::lock;
-use postroad_stores::memory::{MemoryConnection, Network};
+use postroad_stores::memory::MemoryConnection;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
@@ -60,7 +60,42 @@ impl Transport for Reached {
     }
 
     async fn receiver(&self, terms: &Terms) -> Result<Box<dyn Receiver>, Trouble> {
-        self.0.receiver(terms).await
+        let (inner, link) = (self.0.receiver(terms).await?, self.1.clone());
+        Ok(Box::new(Shuffled { inner, link, delivered: Vec::new(), unsettled: 0 }))
+    }
+}
+
+struct Shuffled {
+    inner: Box<dyn Receiver>,
+    link: Arc<Link>,
+    delivered: Vec<Frame>,
+    unsettled: usize,
+}
+
+#[async_trait]
+impl Receiver for Shuffled {
+    async fn receive(&mut self, most: usize, wait: Duration) -> Result<Vec<Frame>, Trouble> {
+        let mut frames = self.inner.receive(most, wait).await?;
+        self.link.travel().await?;
+        self.unsettled = frames.len();
+        // Those of earlier calls are all stored, or this receiver would have been dropped.
+        let earlier = self.delivered.len() as u64;
+        self.delivered.extend(frames.iter().cloned());
+        while earlier > 0 && self.link.mishap(10) {
+            let again = self.delivered[self.link.below(earlier) as usize].clone();
+            frames.insert(self.link.below(frames.len() as u64 + 1) as usize, again);
+        }
+        let salt = self.link.below(1_000).to_string();
+        let rank = |frame: &Frame| {
+            postroad_core::hash(&[&salt, frame.key.as_ref().or(frame.id.as_ref()).map_or("", |it| it)])
+        };
+        frames.sort_by_key(rank);
+        Ok(frames)
+    }
+
+    async fn settle(&mut self, _: &[Settlement]) -> Result<(), Trouble> {
+        self.link.travel().await?;
+        self.inner.settle(&vec![Settlement::Stored; self.unsettled]).await
     }
 }
 
@@ -69,9 +104,13 @@ impl Sender for Reached {
     async fn send(&self, frames: &[&Frame]) -> Vec<Shipped> {
         let mut results = Vec::new();
         for frame in frames {
-            let published =
-                self.1.cross().await.map_err(Trouble::failed).and_then(|()| self.0.publish((*frame).clone()));
-            results.push(published.and(self.1.cross().await.map_err(Trouble::hung_up)).map(|()| None));
+            let published = self
+                .1
+                .travel()
+                .await
+                .map_err(Trouble::failed)
+                .and_then(|()| self.0.publish((*frame).clone()));
+            results.push(published.and(self.1.travel().await.map_err(Trouble::hung_up)).map(|()| None));
         }
         results
     }

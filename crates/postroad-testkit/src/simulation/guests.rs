@@ -1,4 +1,4 @@
-//! The stores beside the main one: a tenant's and an ancillary one. In half of the runs there are none.
+//! The stores beside the main one: a tenant's and an ancillary one. In most runs there are none.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,7 +24,20 @@ struct Both(Arc<Link>, Arc<Link>);
 impl Network for Both {
     async fn cross(&self) -> Result<()> {
         self.0.cross().await?;
-        self.1.cross().await
+        self.1.travel().await
+    }
+
+    async fn cross_back(&self) -> Result<()> {
+        self.1.travel().await?;
+        self.0.cross_back().await
+    }
+
+    fn lateness(&self) -> Option<Duration> {
+        self.0.lateness()
+    }
+
+    fn strays(&self) -> Option<Duration> {
+        self.0.strays()
     }
 }
 

@@ -16,7 +16,7 @@ use super::World;
 use super::guests::APART;
 use super::ledger::Ledger;
 use super::link::Link;
-use super::outcomes::Deed;
+use super::outcomes::{DESERVED, Deed};
 
 /// How many sagas there are, and how many transfers.
 pub(super) const INSTANCES: u64 = 12;
@@ -158,7 +158,7 @@ impl Handlers {
         step.connection::<MemoryConnection>().await?.on_commit(move || ledger.did(deed));
         self.link.work(300).await;
         // A replay would succeed, and must not run.
-        if declined && self.ledger.is_first_try(deed) { Err(Failure::permanent("declined")) } else { Ok(()) }
+        if declined && self.ledger.is_first_try(deed) { Err(Failure::permanent(DESERVED)) } else { Ok(()) }
     }
 
     async fn register(&self, Register(tally): Register, _: &mut Step) -> Result<u64> {
@@ -226,6 +226,10 @@ pub(super) async fn send(world: Arc<World>) {
 }
 
 pub(super) async fn end_schedule(world: &World) {
+    // The store's clock may have been set back.
+    while world.ledger.deeds().iter().filter(|deed| matches!(deed, Deed::Tick(_))).count() < 5 {
+        sleep(INTERVAL).await;
+    }
     insist(world.sender().await.bus(), Schedule::remove("simulated/ticks"), false).await;
 }
 

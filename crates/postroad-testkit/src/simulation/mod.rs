@@ -1,47 +1,50 @@
-//! Three real nodes on the memory store, in one thread and on virtual time, replayed exactly from a seed.
+//! Real nodes on the memory store, in one thread and on virtual time, replayed exactly from a seed.
 //!
-//! While a workload is sent, nodes crash, restart, pause and lose calls or their answers. Then the faults
-//! end, all work must end too, and the ledger of what committed is checked against G1, G2 and G3,
-//! as is how each saga and workflow ended, what a schedule sent, how a group ran under its limits, what
-//! crossed a broker, what was made of events, and what was encrypted and erased. Agents write
-//! all the while, and their commits are checked against G6. The doctor must then find nothing. With an odd seed, part of the work is in other
-//! stores, which also refuse and hang.
+//! The seed draws a [plan](plan::Plan). While the work of its parts is sent, the [fleet](fleet) is disturbed, and every
+//! [link](link) loses calls. Then the faults end, all work must end too, each part checks what has committed, and the
+//! doctor must find nothing.
 
 mod agents;
 mod billing;
 mod brokers;
+mod costs;
 mod events;
+mod fleet;
 mod guests;
 mod instances;
 mod ledger;
 mod link;
 mod outcomes;
+mod plan;
 mod secrets;
 mod workload;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad::{App, Node};
-use postroad_core::store::{Cluster, Control, Filter, Inspection, Pace, Shelf, Upkeep};
+use postroad::{App, Bus, Node};
+use postroad_core::store::{Filter, Inspection, Pace, Shelf, Upkeep};
 use postroad_core::{Entropy, Timestamp};
 use postroad_stores::memory::Memory;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+pub use self::fleet::Disturbance;
+use self::fleet::{Fleet, Process};
 use self::guests::Guests;
 use self::ledger::Ledger;
 use self::link::Link;
+use self::plan::{Part, Plan};
 
-const NODES: usize = 3;
-const DISTURBANCES: usize = 12;
+/// The longest that work may take once the faults have ended.
+const SETTLING: Duration = Duration::from_secs(3_600);
 
 /// What a run did. Two runs of one seed give equal reports.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Report {
-    /// Every commit, in order, with its virtual time.
+    /// Its plan, and then each disturbance and commit, with its virtual time.
     pub trace: Vec<String>,
-    pub crashes: usize,
-    pub pauses: usize,
+    pub disturbances: BTreeMap<Disturbance, usize>,
     /// What broke a guarantee. Empty in a good run.
     pub violations: Vec<String>,
 }
@@ -52,6 +55,7 @@ pub fn run(seed: u64) -> Report {
 }
 
 struct World {
+    plan: Plan,
     store: Memory,
     guests: Guests,
     entropy: Entropy,
@@ -64,6 +68,17 @@ struct World {
 }
 
 impl World {
+    async fn new(seed: u64) -> Self {
+        let (now, entropy) = (Timestamp::from(1_800_000_000_000_000), Entropy::seeded(seed));
+        let plan = Plan::draw(&entropy);
+        let (store, guests) = (Memory::new(usize::MAX, now), Guests::new(plan.has_guests, now, &entropy));
+        guests.enlist(&store, &entropy).await;
+        let ledger = Arc::new(Ledger::new([&store].into_iter().chain(guests.stores()).cloned().collect()));
+        ledger.note(format!("{plan:?}"));
+        let (writes, provider, accounts, exchange, secrets) = Default::default();
+        Self { plan, store, guests, entropy, ledger, writes, provider, accounts, exchange, secrets }
+    }
+
     fn below(&self, bound: u64) -> u64 {
         self.entropy.bits() % bound
     }
@@ -72,157 +87,143 @@ impl World {
         [&self.store].into_iter().chain(self.guests.stores())
     }
 
-    /// Pauses for a while one type that some node handles, and turns the history of its queue on or off.
-    async fn steer(&self) {
-        let members = self.store.members().await.expect("members");
-        let handled = Vec::from_iter(members.into_iter().flat_map(|(_, node)| node.handles));
-        let Some(address) = handled.get(self.below(handled.len().max(1) as u64) as usize).cloned() else {
-            return;
-        };
-        let keep = (self.below(2) == 0).then_some(Duration::from_secs(60));
-        let (store, pause) = (self.store.clone(), Duration::from_millis(self.below(8_000)));
-        tokio::spawn(async move {
-            for control in [Control::History(keep), Control::Pause(address.name.clone())] {
-                store.control(&address.queue, control).await.expect("a control");
-            }
-            sleep(pause).await;
-            store.control(&address.queue, Control::Resume(address.name)).await.expect("a control");
-        });
+    async fn shift_clocks(&self, micros: i64) {
+        self.provider.note_jump();
+        for store in self.stores() {
+            store.shift_clock(micros).await.expect("a clock");
+        }
     }
 
-    /// An old build lacks one of the handlers.
-    async fn start(&self, old_build: bool) -> (Node, Arc<Link>) {
+    /// Replays dead letters as an operator would, once it is known that they deserved to die.
+    async fn replay(&self, store: &Memory, most: usize, pace: Pace) {
+        let dead = store.list(Shelf::Dead, &Filter::default(), 0, usize::MAX).await.expect("dead letters");
+        dead.iter().filter_map(outcomes::check_death).for_each(|why| self.ledger.violate(why));
+        store.replay_paced(&Filter::default(), most, pace).await.expect("a replay");
+    }
+
+    async fn start(&self, is_old: bool) -> Process {
         let link = Arc::new(Link::new(&self.entropy));
-        let app = instances::define(workload::app(&self.ledger, &link, old_build), &self.ledger, &link);
-        let app = agents::define(app, &self.writes, &link, old_build);
-        let app = events::define(billing::define(app, &self.provider, &link), &self.accounts);
-        let app = secrets::define(brokers::define(app, &self.exchange, &link), &self.secrets);
-        let app = self.guests.with_ancillary(self.guests.connect(app, &link));
-        let store = Arc::new(self.store.through(link.clone()));
-        let node = app.start_on_with(store, secrets::options(self), self.entropy.clone()).await;
-        link.set_lossy(true);
-        (node.expect("a node starts on a sound link"), link)
+        let app = self.plan.parts.iter().fold(workload::app(), |app, part| match part {
+            Part::Workload => self.guests.with_ancillary(workload::define(app, &self.ledger, &link, is_old)),
+            Part::Instances => instances::define(app, &self.ledger, &link),
+            Part::Agents => agents::define(app, &self.writes, &link, is_old),
+            Part::Billing => billing::define(app, &self.provider, &link),
+            Part::Events => events::define(app, &self.accounts),
+            Part::Brokers => brokers::define(app, &self.exchange, &link),
+            Part::Secrets => secrets::define(app, &self.secrets),
+        });
+        Process { node: self.start_app(app, &link).await, link, is_old }
     }
 
     /// A process that only sends, over a link that stays lossy.
     async fn sender(&self) -> Node {
-        let link = Arc::new(Link::new(&self.entropy));
-        let store = Arc::new(self.store.through(link.clone()));
-        let app = self.guests.connect(App::new("sender").objects(self.accounts.clone()), &link);
-        let node = app
-            .start_on_with(store, secrets::options(self), self.entropy.clone())
-            .await
-            .expect("the sender starts");
-        link.set_lossy(true);
-        node
+        let app = App::new("sender").mode(postroad::Mode::SendOnly).objects(self.accounts.clone());
+        self.start_app(app, &Arc::new(Link::new(&self.entropy))).await
+    }
+
+    async fn start_app(&self, app: App, link: &Arc<Link>) -> Node {
+        let (app, store) = (self.guests.connect(app, link), Arc::new(self.store.through(link.clone())));
+        let node = app.start_on_with(store, secrets::options(self), self.entropy.clone()).await;
+        link.set_loss(self.plan.loss);
+        node.expect("a node starts on a sound link")
+    }
+
+    async fn send(self: Arc<Self>, part: Part) {
+        match part {
+            Part::Workload => _ = tokio::join!(biased; workload::send(&self, 0), workload::send(&self, 1)),
+            Part::Instances => instances::send(self).await,
+            Part::Agents => {}
+            Part::Billing => billing::send(self).await,
+            Part::Events => events::send(self).await,
+            Part::Brokers => brokers::send(self).await,
+            Part::Secrets => secrets::send(self).await,
+        }
+    }
+
+    /// Waits until no store and no broker holds any work.
+    async fn settle(&self, bus: &Bus) {
+        if self.plan.has(Part::Instances) {
+            instances::end_schedule(self).await;
+        }
+        // A step may append, and a reader may send, between the looks at each.
+        let mut quiet_rounds = 0;
+        while quiet_rounds < 2 {
+            sleep(Duration::from_secs(if quiet_rounds == 0 { 2 } else { 0 })).await;
+            let is_behind = self.plan.has(Part::Events) && !events::is_settled(bus).await;
+            let mut left = u64::from(is_behind || !self.exchange.is_empty());
+            for store in self.stores() {
+                // A call that has failed is refused when it is replayed.
+                let calls = Filter { name: Some("do".into()), ..Filter::default() };
+                let _ = store.purge(Shelf::Dead, &calls, usize::MAX).await;
+                self.replay(store, usize::MAX, Pace::default()).await;
+                let depths = store.depths().await.expect("depths");
+                left += depths.iter().map(|it| it.ready + it.claimed + it.scheduled + it.dead).sum::<u64>();
+            }
+            quiet_rounds = if left == 0 { quiet_rounds + 1 } else { 0 };
+        }
+    }
+
+    async fn check(&self, part: Part, bus: &Bus) -> Vec<String> {
+        match part {
+            Part::Workload => self.ledger.check().await,
+            Part::Instances => outcomes::check(&Vec::from_iter(self.stores()), &self.ledger.deeds()).await,
+            Part::Agents => agents::check(self).await,
+            Part::Billing => billing::check(&self.provider),
+            Part::Events => events::check(bus, &self.accounts).await,
+            Part::Brokers => brokers::check(&self.exchange),
+            Part::Secrets => secrets::check(bus, &self.secrets).await,
+        }
+    }
+}
+
+/// What a check still finds after `patience`. It ends as soon as it finds nothing.
+async fn in_the_end(patience: Duration, check: impl AsyncFn() -> Vec<String>) -> Vec<String> {
+    let deadline = Instant::now() + patience;
+    loop {
+        let violations = check().await;
+        if violations.is_empty() || Instant::now() > deadline {
+            return violations;
+        }
+        sleep(Duration::from_secs(2)).await;
     }
 }
 
 async fn simulate(seed: u64) -> Report {
-    let (now, entropy) = (Timestamp::from(1_800_000_000_000_000), Entropy::seeded(seed));
-    let (store, guests) = (Memory::new(usize::MAX, now), Guests::new(seed % 2 == 1, now, &entropy));
-    guests.enlist(&store, &entropy).await;
-    let (ledger, writes) = (Arc::new(Ledger::new()), Arc::default());
-    let world = Arc::new(World {
-        store,
-        guests,
-        entropy,
-        ledger,
-        writes,
-        provider: Arc::default(),
-        accounts: Arc::default(),
-        exchange: Arc::default(),
-        secrets: Arc::default(),
-    });
-    let mut nodes = Vec::new();
-    for index in 0..NODES {
-        nodes.push(world.start(index == 0).await);
-    }
-    let mut senders: Vec<_> =
-        (0..2).map(|sender| tokio::spawn(workload::send(world.clone(), sender))).collect();
-    senders.push(tokio::spawn(instances::send(world.clone())));
-    senders.push(tokio::spawn(billing::send(world.clone())));
-    senders.push(tokio::spawn(events::send(world.clone())));
-    senders.push(tokio::spawn(brokers::send(world.clone())));
-    senders.push(tokio::spawn(secrets::send(world.clone())));
-
-    let (mut crashes, mut pauses) = (0, 0);
-    for _ in 0..DISTURBANCES {
+    let world = Arc::new(World::new(seed).await);
+    let mut fleet = Fleet::start(&world).await;
+    let senders = Vec::from_iter(world.plan.parts.iter().map(|part| tokio::spawn(world.clone().send(*part))));
+    for _ in 0..world.plan.disturbances {
         sleep(Duration::from_millis(world.below(4_000))).await;
-        let index = world.below(NODES as u64) as usize;
-        match world.below(6) {
-            // Up to twice the time after which it is evicted.
-            0 | 1 => {
-                nodes[index].1.pause(Duration::from_millis(world.below(20_000)));
-                pauses += 1;
-            }
-            2 => {
-                for store in world.stores() {
-                    let pace = Pace {
-                        first: store.now().await.unwrap_or_default(),
-                        gap: Duration::from_secs(world.below(3)),
-                    };
-                    drop(store.replay_paced(&Filter::default(), 3, pace).await);
-                }
-                world.guests.disturb(world.below(4), Duration::from_millis(world.below(15_000)));
-                agents::meddle(&world).await;
-                world.steer().await;
-            }
-            kind => {
-                let (node, link) = std::mem::replace(&mut nodes[index], world.start(index == 0).await);
-                if kind == 3 {
-                    tokio::spawn(node.shutdown());
-                } else {
-                    link.cut();
-                    node.crash().await;
-                    crashes += 1;
-                }
-            }
-        }
+        fleet.disturb().await;
     }
+    fleet.calm().await;
 
-    nodes.iter().for_each(|(_, link)| link.set_lossy(false));
-    let settled = timeout(Duration::from_secs(3_600), async {
+    let settled = timeout(SETTLING, async {
         for sender in senders {
             sender.await.expect("a sender ends");
         }
-        instances::end_schedule(&world).await;
-        // A step may append, and a reader may send, between the looks at each.
-        let mut quiet_rounds = 0;
-        while quiet_rounds < 2 {
-            sleep(Duration::from_secs(if quiet_rounds == 0 { 5 } else { 0 })).await;
-            let mut left =
-                u64::from(!events::is_settled(nodes[1].0.bus()).await || !world.exchange.is_empty());
-            for store in world.stores() {
-                // A call that has failed is refused when it is replayed.
-                let calls = Filter { name: Some("do".into()), ..Filter::default() };
-                let _ = store.purge(Shelf::Dead, &calls, usize::MAX).await;
-                // A dead letter that holds its key is replayed, as an operator would, and then succeeds.
-                let _ = store.replay(&Filter::default(), usize::MAX).await;
-                let depths = store.depths().await.expect("depths");
-                left += depths
-                    .iter()
-                    .map(|depth| depth.ready + depth.claimed + depth.scheduled + depth.dead)
-                    .sum::<u64>();
-            }
-            quiet_rounds = if left == 0 { quiet_rounds + 1 } else { 0 };
-        }
+        world.settle(fleet.bus()).await;
     });
-    let (stranded, mut violations, mut removals) = (settled.await.is_err(), Vec::new(), Vec::new());
-    for store in world.stores() {
-        removals.extend(store.removals(&Filter::default(), usize::MAX).await.expect("removals"));
-        if stranded {
+    let mut violations = Vec::new();
+    if settled.await.is_ok() {
+        for part in &world.plan.parts {
+            violations.extend(world.check(*part, fleet.bus()).await);
+        }
+        violations.extend(
+            in_the_end(Duration::from_secs(300), async || outcomes::examine(fleet.bus()).await).await,
+        );
+        violations.extend(costs::check(&world, &fleet.links()).await);
+    } else {
+        for store in world.stores() {
             let left = (store.depths().await, store.list(Shelf::Queued, &Filter::default(), 0, 3).await);
-            violations.push(format!("G1: work is stranded an hour after the last fault: {left:?}"));
+            violations.push(format!("G5: work is stranded an hour after the last fault: {left:?}"));
         }
     }
-    violations.extend(world.ledger.check(&removals));
-    violations.extend(outcomes::check(&Vec::from_iter(world.stores()), &world.ledger.deeds()).await);
-    violations.extend(billing::check(&world.provider));
-    violations.extend(events::check(nodes[1].0.bus(), &world.accounts).await);
-    violations.extend(brokers::check(&world.exchange));
-    violations.extend(secrets::check(nodes[1].0.bus(), &world.secrets).await);
-    violations.extend(agents::check(&world).await);
-    violations.extend(outcomes::examine(nodes[1].0.bus()).await);
-    Report { trace: [world.ledger.trace(), world.writes.trace()].concat(), crashes, pauses, violations }
+    fleet.check();
+    let (trace, seen) = world.ledger.close();
+    Report {
+        trace: [trace, world.writes.trace()].concat(),
+        disturbances: fleet.disturbances,
+        violations: [seen, violations].concat(),
+    }
 }

@@ -2,11 +2,14 @@
 
 use postroad::{Bus, Status, faults};
 use postroad_core::Timestamp;
-use postroad_core::store::{InstanceFilter, Instances, Record};
+use postroad_core::store::{Entry, InstanceFilter, Instances, Record};
 use postroad_stores::memory::Memory;
 use serde::{Deserialize, Serialize};
 
 use super::instances::{COUNTS, INSTANCES, INTERVAL, LEGS, Plot, SIGNALS, Transfer};
+
+/// The error of a handler that wants its message dead-lettered.
+pub(super) const DESERVED: &str = "it needs an operator";
 
 /// What a handler has committed for an instance. The first number is that of a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -43,6 +46,16 @@ pub(super) async fn check(stores: &[&Memory], deeds: &[Deed]) -> Vec<String> {
     }
     violations.extend(check_ticks(deeds));
     violations
+}
+
+/// Neither a fault of the simulation nor a build that lacks a handler may make a dead letter.
+pub(super) fn check_death(Entry { message, .. }: &Entry) -> Option<String> {
+    let last = message.payload.as_ref()?.history.errors().pop()?;
+    // By chance, a message can be all that runs on three nodes in a row when they die.
+    let is_stated = [faults::CALL_ABANDONED.id(), faults::CRASHED_NODE.id()].contains(&last.fault);
+    let guarantee = if message.address.name == "novel" { "G10" } else { "G9" };
+    (!is_stated && !last.error.contains(DESERVED))
+        .then(|| format!("{guarantee}: a {:?} is a dead letter: {last:?}", message.address.name))
 }
 
 /// What the doctor finds once the faults have ended. That the leader has changed often is only true.
@@ -103,6 +116,6 @@ fn check_ticks(deeds: &[Deed]) -> Option<String> {
     let tick = |deed: &Deed| if let Deed::Tick(time) = deed { Some(*time) } else { None };
     let mut ticks = Vec::from_iter(deeds.iter().filter_map(tick));
     ticks.sort_unstable();
-    (ticks.len() < 5 || !ticks.is_sorted_by(|a, b| b.since(*a) == INTERVAL))
+    (!ticks.is_sorted_by(|a, b| b.since(*a) == INTERVAL))
         .then(|| format!("G2: the schedule's occurrences were {ticks:?}"))
 }

@@ -13,8 +13,9 @@ use tokio::time::sleep;
 use super::World;
 use super::ledger::{Book, Ledger};
 use super::link::Link;
+use super::outcomes::DESERVED;
 
-const SENDS: u64 = 60;
+const SENDS: u64 = 32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Work {
@@ -72,8 +73,9 @@ struct Handlers {
 impl Handlers {
     async fn usual(&self, Usual(work): Usual, step: &mut Step) -> Result {
         let first_time = lock(&self.troubled).insert(work.number);
+        let (_running, effect) = self.ledger.begin(Book::Direct, &work, step.node());
         if work.transactional {
-            self.write(Book::Direct, &work, step).await?;
+            step.connection::<MemoryConnection>().await?.on_commit(effect);
         }
         step.send(FollowUp(work.clone()));
         step.publish(Happened(work.clone()));
@@ -82,7 +84,7 @@ impl Handlers {
             (Trouble::FailsTwice, 1 | 2) => Err(Failure::retry("it fails twice")),
             (Trouble::Panics, 1) => std::panic::resume_unwind(Box::new("it panics")),
             (Trouble::Snoozes, _) if first_time => Err(Failure::snooze(Duration::from_millis(300))),
-            (Trouble::DeadUntilReplayed, _) if first_time => Err(Failure::permanent("it needs an operator")),
+            (Trouble::DeadUntilReplayed, _) if first_time => Err(Failure::permanent(DESERVED)),
             _ => Ok(()),
         }
     }
@@ -92,56 +94,51 @@ impl Handlers {
     }
 
     async fn follow_up(&self, FollowUp(work): FollowUp, step: &mut Step) -> Result {
-        self.write(Book::FollowUp, &work, step).await
+        let (_running, effect) = self.ledger.begin(Book::FollowUp, &work, step.node());
+        step.connection::<MemoryConnection>().await?.on_commit(effect);
+        Ok(())
     }
 
     async fn batch(&self, events: Vec<Happened>, step: &mut Step) -> Result {
-        let mut fails = false;
+        let (mut fails, mut running) = (false, Vec::new());
         for (Happened(work), index) in events.into_iter().zip(0..) {
             fails |= matches!(work.trouble, Trouble::FailsTwice) && step.deliveries()[index].attempt() == 1;
-            let ledger = self.ledger.clone();
-            step.connection::<MemoryConnection>()
-                .await?
-                .on_commit(move || ledger.commit(Book::Batch, &work, None));
+            let (runs, effect) = self.ledger.begin(Book::Batch, &work, step.node());
+            running.push(runs);
+            step.connection::<MemoryConnection>().await?.on_commit(effect);
         }
         self.link.work(50).await;
         if fails { Err(Failure::retry("one of the batch fails")) } else { Ok(()) }
     }
-
-    async fn write(&self, book: Book, work: &Work, step: &mut Step) -> Result {
-        let (ledger, read, work) = (self.ledger.clone(), self.ledger.position(book, work), work.clone());
-        step.connection::<MemoryConnection>()
-            .await?
-            .on_commit(move || ledger.commit(book, &work, Some(read)));
-        Ok(())
-    }
 }
 
-pub(super) fn app(ledger: &Arc<Ledger>, link: &Arc<Link>, old_build: bool) -> App {
+pub(super) fn app() -> App {
+    let policy = Policy::new().backoff(Duration::from_millis(100), Duration::from_secs(2)).batch_size(20);
+    App::new("simulated").default_policy(policy)
+}
+
+pub(super) fn define(app: App, ledger: &Arc<Ledger>, link: &Arc<Link>, old_build: bool) -> App {
     let handlers =
         Arc::new(Handlers { ledger: ledger.clone(), link: link.clone(), troubled: Mutex::default() });
-    let app = App::new("simulated")
+    let app = app
         .handle_with(handlers.clone(), Handlers::usual)
         .handle_with(handlers.clone(), Handlers::follow_up)
         .subscribe_with("batch", handlers.clone(), Handlers::batch)
-        .default_policy(
-            Policy::new().backoff(Duration::from_millis(100), Duration::from_secs(2)).batch_size(20),
-        )
         .concurrency("work", 3);
     if old_build { app } else { app.handle_with(handlers, Handlers::novel) }
 }
 
 /// Sends bursts of work over a lossy link, each again and again until the store has answered.
-pub(super) async fn send(world: Arc<World>, sender: u64) {
+pub(super) async fn send(world: &World, sender: u64) {
     let node = world.sender().await;
     let mut numbers = sender * 1_000_000..;
-    for _ in 0..SENDS {
-        sleep(Duration::from_millis(world.below(800))).await;
+    for _ in 0..SENDS / 4 + world.below(SENDS) {
+        sleep(Duration::from_millis(world.below(1_200))).await;
         // Now and then a burst on one key, which makes it too hot for its slot.
         let hot = world.below(30) == 0;
         let length = if hot { 80 } else { 1 + world.below(6) as usize };
         let burst: Vec<_> =
-            numbers.by_ref().take(length).map(|number| invent(&world, sender, number, hot)).collect();
+            numbers.by_ref().take(length).map(|number| invent(world, sender, number, hot)).collect();
         let sent = loop {
             if let Ok(sent) = node.bus().send_all(burst.iter().map(|(_, outgoing)| outgoing.clone())).await {
                 break sent;

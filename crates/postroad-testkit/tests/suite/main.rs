@@ -17,6 +17,7 @@ mod limits;
 mod log;
 mod manual;
 mod overload;
+mod proof;
 mod repairs;
 mod single;
 mod telemetry;

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Result;
+use crate::commands::scratch::through;
 
 /// What only the query for a store's depths has.
 const GAUGE: &str = "every group by queue, state";
@@ -82,12 +83,7 @@ impl Proxy {
     pub fn node(&self) -> Result<StoreOptions> {
         let (listener, shared) = (std::net::TcpListener::bind("127.0.0.1:0")?, self.shared.clone());
         listener.set_nonblocking(true)?;
-        let (base, mut parameters) = self.options.parts();
-        let mut url = url::Url::parse(base)?;
-        url.set_host(Some("127.0.0.1"))?;
-        url.set_port(Some(listener.local_addr()?.port())).map_err(|()| "the URL can have no port")?;
-        parameters.retain(|(key, _)| !key.starts_with("ssl"));
-        parameters.push(("sslmode".into(), "disable".into()));
+        let options = through(&self.options, listener.local_addr()?.port(), "disable")?;
         let node = self.state().nodes.len();
         self.state().nodes.push(Seen::default());
         let runtime = self.runtime.as_ref().ok_or("the proxy has stopped")?;
@@ -97,7 +93,7 @@ impl Proxy {
                 tokio::spawn(serve(shared.clone(), node, client));
             }
         });
-        Ok(self.options.at(url.as_str(), &parameters))
+        Ok(options)
     }
 
     pub fn state(&self) -> std::sync::MutexGuard<'_, State> {

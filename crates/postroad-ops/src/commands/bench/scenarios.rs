@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
-use postroad_core::store::{SharedStore, StoreKind};
-use postroad_core::{Counter, NodeId, lock};
+use postroad_core::store::StoreKind;
+use postroad_core::{Counter, lock};
 use postroad_engine::{App, Bus, Json, Message, Node, Outgoing, Step};
 use postroad_stores::Scratch;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,7 @@ use super::{
     Ballast, Features, Figures, Result, Scenario, Watching, agents, events, fairness, instances, per_second,
     percentiles,
 };
+pub(super) use crate::commands::scratch::sql;
 
 pub(super) const DAY: Duration = Duration::from_secs(86_400);
 pub(super) const KEYS: usize = 10_000;
@@ -82,22 +83,6 @@ async fn insert(step: &mut Step, sql: &Arc<str>, n: i64) -> postroad_engine::Res
             .await?;
     }
     Ok(())
-}
-
-/// Runs a statement in a transaction of its own, and returns the number in its first row.
-#[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(unused_variables, unused_mut))]
-pub(super) async fn sql(store: &SharedStore, sql: &str) -> Result<Option<i64>> {
-    let (mut transaction, mut number) = (store.begin().await?, None);
-    #[cfg(feature = "postgres")]
-    if let Some(connection) = transaction.connection().downcast_mut::<sqlx::PgConnection>() {
-        number = sqlx::query_scalar(sqlx::AssertSqlSafe(sql)).fetch_all(connection).await?.pop();
-    }
-    #[cfg(feature = "sqlite")]
-    if let Some(connection) = transaction.connection().downcast_mut::<sqlx::SqliteConnection>() {
-        number = sqlx::query_scalar(sqlx::AssertSqlSafe(sql)).fetch_all(connection).await?.pop();
-    }
-    transaction.commit(NodeId(0), &[]).await?;
-    Ok(number)
 }
 
 pub(super) fn check(what: &str, found: u64, expected: usize) -> Result<()> {

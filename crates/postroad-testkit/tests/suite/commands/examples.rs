@@ -155,7 +155,7 @@ pub async fn finish(store: &TestStore) {
 }
 
 /// Through the shell's `kill`, because slim systems lack the program.
-async fn signal(process: &Child, name: &str) {
+pub async fn signal(process: &Child, name: &str) {
     let kill = format!("kill -s {name} {}", process.id().unwrap());
     assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
 }

@@ -9,7 +9,6 @@ mod keys;
 pub mod lab;
 mod messages;
 mod nodes;
-mod simulation;
 mod timers;
 mod transactions;
 mod wakes;

@@ -1,0 +1,44 @@
+//! What `bench` and `verify` do in a scratch store besides messaging.
+
+use postroad_core::store::{AnyConnection, SharedStore};
+use postroad_core::{BoxError, NodeId};
+#[cfg(feature = "postgres")]
+use postroad_stores::StoreOptions;
+
+/// Runs statements as they are, so that any pooler passes them, and returns the number in the last row.
+#[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(unused_variables))]
+pub(super) async fn number(connection: &mut AnyConnection, sql: &str) -> sqlx::Result<Option<i64>> {
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    use sqlx::{AssertSqlSafe, Executor, Row};
+    #[cfg(feature = "postgres")]
+    if let Some(connection) = connection.downcast_mut::<sqlx::PgConnection>() {
+        let rows = connection.fetch_all(sqlx::raw_sql(AssertSqlSafe(sql))).await?;
+        return rows.last().map(|row| row.try_get(0)).transpose();
+    }
+    #[cfg(feature = "sqlite")]
+    if let Some(connection) = connection.downcast_mut::<sqlx::SqliteConnection>() {
+        let rows = connection.fetch_all(sqlx::raw_sql(AssertSqlSafe(sql))).await?;
+        return rows.last().map(|row| row.try_get(0)).transpose();
+    }
+    Ok(None)
+}
+
+/// The same, in a transaction of their own.
+pub(super) async fn sql(store: &SharedStore, sql: &str) -> Result<Option<i64>, BoxError> {
+    let mut transaction = store.begin().await?;
+    let number = number(transaction.connection(), sql).await?;
+    transaction.commit(NodeId(0), &[]).await?;
+    Ok(number)
+}
+
+/// The same PostgreSQL store, reached through a proxy on a loopback port.
+#[cfg(feature = "postgres")]
+pub(super) fn through(options: &StoreOptions, port: u16, sslmode: &str) -> Result<StoreOptions, BoxError> {
+    let (base, mut parameters) = options.parts();
+    let mut url = url::Url::parse(base)?;
+    url.set_host(Some("127.0.0.1"))?;
+    url.set_port(Some(port)).map_err(|()| "the URL can have no port")?;
+    parameters.retain(|(key, _)| !["host", "hostaddr", "port", "sslmode", "ssl-mode"].contains(&&**key));
+    parameters.push(("sslmode".into(), sslmode.into()));
+    Ok(options.at(url.as_str(), &parameters))
+}
