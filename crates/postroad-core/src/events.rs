@@ -128,7 +128,7 @@ pub fn plan(
         if !stored.is_empty() {
             *head = Head { version: head.version + stored.len() as u64, at: head.at.max(now) };
         }
-        Ok(Written { version: head.version, at: head.at, stored })
+        Ok(Written { version: head.version, at: if head.version == 0 { now } else { head.at }, stored })
     };
     appends.iter().map(write).collect()
 }

@@ -1,5 +1,6 @@
 //! One message, by its id.
 
+use crate::tenants::relay;
 use std::time::{Duration, SystemTime};
 
 use postroad_core::store::{Entry, Filter, Pick, Sent, Shelf, Wake, Withdrawn};
@@ -166,6 +167,16 @@ impl MessageHandle {
                 return Ok(Cancellation::NotFound);
             }
             self.refuse_an_instances(&copies)?;
+            if copies
+                .iter()
+                .all(|(shelf, entry)| *shelf == Shelf::Queued && relay::is_parcel(&entry.message.address))
+            {
+                let store = copies[0].1.message.key.as_deref().unwrap_or_default();
+                let why = format!(
+                    "is on its way to the store {store:?}, and may be there already: cancel it there"
+                );
+                return Err(faults::REPAIR_REFUSED.error(format!("the message {} {why}", self.id)));
+            }
             let withdraw = context.store.withdraw(Pick::Message(self.id), i32::MAX as usize);
             let Withdrawn { removed, marked } = context.guard(true, withdraw).await?;
             context.monitor.count(Counter::Withdrawn, removed + marked);

@@ -7,6 +7,7 @@ mod commands;
 pub mod dashboard;
 mod input;
 mod operations;
+pub mod parsers;
 mod views;
 
 pub use commands::{Cli, Command};

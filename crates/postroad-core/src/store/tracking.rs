@@ -12,7 +12,8 @@ use crate::{Due, MessageId, NodeId, Result};
 #[async_trait]
 pub trait Tracking: Send + Sync {
     /// Removes up to about `limit` of these messages that no node can have, and marks as many of the others as
-    /// [withdrawn](super::Stored::is_withdrawn). Dead letters stay.
+    /// [withdrawn](super::Stored::is_withdrawn). Dead letters stay, and so does a queued [parcel](super::PARCEL), which may
+    /// have been delivered.
     async fn withdraw(&self, pick: Pick<'_>, limit: usize) -> Result<Withdrawn>;
 
     /// The groups that are halted, and those of these messages that are withdrawn.

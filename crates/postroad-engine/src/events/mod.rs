@@ -22,6 +22,7 @@ use postroad_core::store::Objects;
 use postroad_stores::ObjectStores;
 pub use reading::EventReader;
 pub(crate) use reading::{KnownTip, log_page};
+pub use segment::rewritten_segment;
 pub(crate) use upcasters::{Upcasters, names};
 
 use crate::context::Context;

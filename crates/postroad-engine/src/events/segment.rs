@@ -76,6 +76,11 @@ fn parse(bytes: &[u8], expected: MessageId) -> Result<Vec<StoredEvent>, BoxError
     text.lines().map(event).collect()
 }
 
+/// A segment as it is written again once it has been read, for a fuzzer.
+pub fn rewritten_segment(text: &str) -> Option<String> {
+    parse(text.as_bytes(), checksum(text)).ok().map(|mut events| write(&mut events).0)
+}
+
 pub(super) async fn fetch(context: &Context, piece: &Piece) -> Result<Vec<StoredEvent>> {
     let Piece { location, object, bytes, checksum } = piece;
     context.monitor.count(Counter::ArchiveReads, 1);

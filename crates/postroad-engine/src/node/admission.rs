@@ -15,10 +15,13 @@ use crate::steps::Obstacle;
 use crate::tenants::relay;
 
 impl Worker {
-    /// What becomes of messages of which any is cancelled or paused.
+    /// What becomes of messages of which any is cancelled or paused. A parcel may have been delivered already, so only the
+    /// store that it goes to can halt its message.
     pub fn halted(&self, receipts: &[Receipt], deliveries: &[Delivery], pauses_too: bool) -> Option<Verdict> {
-        let halt_of = |delivery| {
-            Some(self.context.halt_of(delivery)).filter(|halt| pauses_too || *halt != Halt::Paused)
+        let halt_of = |delivery: &Delivery| {
+            let halt =
+                Some(self.context.halt_of(delivery)).filter(|halt| pauses_too || *halt != Halt::Paused);
+            halt.filter(|_| !relay::is_parcel(&delivery.stored.address))
         };
         let halt = deliveries.iter().filter_map(halt_of).max().filter(|halt| *halt != Halt::None)?;
         if deliveries.iter().any(|delivery| halt_of(delivery) != Some(halt)) {

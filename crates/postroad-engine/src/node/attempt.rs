@@ -176,8 +176,7 @@ impl Worker {
                 Err(error) => return self.not_started(&error, trial),
             }
         }
-        // A parcel that was put off would hold up all others to its store.
-        if let Some(verdict) = self.halted(&receipts, deliveries, !relay::is_parcel(&route.address)) {
+        if let Some(verdict) = self.halted(&receipts, deliveries, true) {
             return verdict;
         }
         // A message that may crash the node is never in a batch, and nor is one that had expired when it began.

@@ -7,8 +7,9 @@ use postroad_core::groups::Halt;
 use postroad_core::ledger::Line;
 use postroad_core::store::{Effects, Wake};
 use postroad_core::{Result, lock};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
+use super::Backoff;
 use super::attempt::Worker;
 use super::inventory::{Inventory, Job};
 use crate::limits::PutOff;
@@ -102,22 +103,32 @@ impl Lobby {
 }
 
 impl Worker {
-    /// If it fails, the messages come back at their times.
-    pub async fn recall(&self, Recall { lines, cleared }: Recall) {
-        let context = &self.context;
-        let recalled: Result<bool> = async {
-            for (first, last) in cleared.iter().map(|line| line.family()) {
-                context.guard(true, context.store.hasten(first, last, first == last)).await?;
+    /// If the node ends before it has succeeded, the messages come back at their times.
+    pub async fn recall(&self, recall: Recall) {
+        let (context, mut backoff) = (&self.context, Backoff::default());
+        loop {
+            match self.try_recall(&recall).await {
+                Ok(true) => return context.wake(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS),
+                Ok(false) => return,
+                Err(error) => {
+                    context.monitor.report("", &error);
+                    let rest = context.stopping.run_until_cancelled(sleep(backoff.next(context)));
+                    if !error.is_transient() || rest.await.is_none() {
+                        return;
+                    }
+                }
             }
-            let count =
-                if lines.is_empty() { 0 } else { context.guard(false, context.store.recall(&lines)).await? };
-            Ok(count + cleared.len() > 0)
         }
-        .await;
-        match recalled {
-            Ok(true) => context.wake(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS),
-            Ok(false) => {}
-            Err(error) => context.monitor.report("", &error),
+    }
+
+    /// Returns whether any message may have come back.
+    async fn try_recall(&self, Recall { lines, cleared }: &Recall) -> Result<bool> {
+        let context = &self.context;
+        for (first, last) in cleared.iter().map(|line| line.family()) {
+            context.guard(true, context.store.hasten(first, last, first == last)).await?;
         }
+        let count =
+            if lines.is_empty() { 0 } else { context.guard(false, context.store.recall(lines)).await? };
+        Ok(count + cleared.len() > 0)
     }
 }

@@ -35,7 +35,7 @@ pub(crate) mod schedules;
 mod scratch;
 pub(crate) mod selection;
 mod send;
-mod serve;
+pub(crate) mod serve;
 pub(crate) mod status;
 mod subscriptions;
 pub(crate) mod tenants;

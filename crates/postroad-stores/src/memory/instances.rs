@@ -115,8 +115,7 @@ impl Tables {
                 None => _ = self.instances.owners.remove(id),
             }
         }
-        let unparked = !woken.is_empty();
-        self.wake_parked(woken);
+        let unparked = self.wake_parked(woken);
         for (id, number, entries) in &changes.pages {
             let old = self.instances.pages.entry(*id).or_default().insert(*number, entries.clone());
             self.used = self.used + entries.len() - old.map_or(0, |old| old.len());
@@ -147,7 +146,8 @@ impl Tables {
     }
 
     pub fn park(&mut self, mut row: Row, awaits: &[CorrelationId], until: Timestamp) {
-        if awaits.iter().any(|id| self.instances.owners.contains_key(id)) {
+        if self.is_any_owned(awaits) {
+            row.message.due = self.now.min(until);
             return self.enqueue(row);
         }
         row.message.due = until;
@@ -155,14 +155,25 @@ impl Tables {
         awaits.iter().for_each(|id| self.instances.parked.entry(*id).or_default().push(place));
     }
 
-    fn wake_parked(&mut self, mut places: Vec<(Timestamp, i64)>) {
+    /// Whether a message that is parked on these goes straight back to its queue.
+    pub fn is_any_owned(&self, awaits: &[CorrelationId]) -> bool {
+        awaits.iter().any(|id| self.instances.owners.contains_key(id))
+    }
+
+    /// Returns whether any was still there.
+    fn wake_parked(&mut self, mut places: Vec<(Timestamp, i64)>) -> bool {
         places.sort_by_key(|(_, seq)| *seq);
+        let mut any = false;
         for place in places {
-            if let Some(mut row) = self.timers.remove(&place) {
-                row.message.due = self.now.min(row.message.due);
+            // It may have been given another time.
+            let moved = || self.timers.keys().find(|(_, seq)| *seq == place.1).copied();
+            let place = Some(place).filter(|place| self.timers.contains_key(place)).or_else(moved);
+            if let Some(mut row) = place.and_then(|place| self.timers.remove(&place)) {
+                (row.message.due, any) = (self.now.min(row.message.due), true);
                 self.enqueue(row);
             }
         }
+        any
     }
 
     pub fn withdraw(&mut self, calls: &[Withdrawal]) {

@@ -302,7 +302,9 @@ impl Tables {
         let bindings = self.live_bindings();
         let sending =
             self.prepare(&bindings, steps.iter().flat_map(|step| &step.letters), freed, &cancels)?;
-        let unparked = changes().fold(false, |any, changes| self.write_changes(changes) | any);
+        let unparked = changes().fold(false, |any, changes| self.write_changes(changes) | any)
+            || outcomes()
+                .any(|(_, it)| matches!(it, Outcome::Parked { awaits, .. } if self.is_any_owned(awaits)));
         outcomes().for_each(|(receipt, outcome)| self.settle(receipt, outcome));
         self.cancel(&cancels);
         steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.reply(reply));

@@ -141,7 +141,8 @@ impl EventWork for MemoryTransaction {
     async fn lock_reader(&mut self, name: &str, lock: ReaderLock) -> Result<Vec<ReaderRow>> {
         let rows = self.store.call(|tables| Ok(tables.events.rows_of(name))).await?;
         let seen = &mut self.overlay.seen_readers;
-        seen.entry((name.into(), RECORD)).or_insert(rows.first().map_or(0, |row| row.version));
+        seen.entry((name.into(), RECORD))
+            .or_insert(rows.iter().find(|row| row.part == RECORD).map_or(0, |row| row.version));
         for row in rows.iter().filter(|_| matches!(lock, ReaderLock::Alone(_))) {
             seen.entry((name.into(), row.part)).or_insert(row.version);
         }
@@ -159,8 +160,11 @@ impl EventWork for MemoryTransaction {
                 let stored = tables.events.readers.get(&id).map_or(0, |stored| stored.version);
                 let own = overlay.readers.get(&id).map(|own| own.as_ref().map_or(0, |own| own.version));
                 overlay.seen_readers.entry(id.clone()).or_insert(stored);
-                overlay.readers.insert(id, Some(ReaderRow { version: row.version + 1, ..row.clone() }));
-                own.unwrap_or(stored) == row.version
+                let stands = own.unwrap_or(stored) == row.version;
+                overlay.readers.extend(
+                    stands.then(|| (id, Some(ReaderRow { version: row.version + 1, ..row.clone() }))),
+                );
+                stands
             }))
         };
         self.store.call(put).await

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use async_trait::async_trait;
 use postroad_core::groups::Halt;
 use postroad_core::store::*;
-use postroad_core::{Due, Lane, MessageId, NodeId, Result};
+use postroad_core::{Due, Lane, MessageId, NodeId, Result, Timestamp};
 
 use super::Memory;
 use super::tables::{ROW_BYTES, Row, Tables, Twin};
@@ -37,9 +37,14 @@ impl Tables {
             return;
         };
         let (place, due) = ((*due, *seq), twinning.due(*sent_at, self.now).unwrap_or(*due));
+        self.move_timer(place, due);
+    }
+
+    /// It keeps its number.
+    fn move_timer(&mut self, place: (Timestamp, i64), due: Timestamp) {
         if let Some(mut row) = self.timers.remove(&place) {
-            row.message.due = due;
-            self.schedule(row);
+            (row.message.due, row.line) = (due, None);
+            self.timers.insert((due, place.1), row);
         }
     }
 }
@@ -57,7 +62,9 @@ impl Tracking for Memory {
         self.call(|tables| {
             let timers = tables.timers.values().filter(is_picked).take(limit);
             let mut free = Vec::from_iter(timers.map(|row| (Shelf::Timers, row.view(false))));
-            let queued = tables.messages.values().filter(is_picked).filter(|row| !row.message.is_withdrawn());
+            let queued = tables.messages.values().filter(is_picked);
+            let queued =
+                queued.filter(|row| !row.message.is_withdrawn() && row.message.address.name != PARCEL);
             let mut marked = Vec::new();
             for row @ Row { message, owner, .. } in queued.take(limit) {
                 if tables.rests(message.lane) || message.key_lane.is_none() && owner.is_none() {
@@ -102,11 +109,11 @@ impl Tracking for Memory {
     async fn reschedule(&self, id: MessageId, due: Due) -> Result<usize> {
         self.call(|tables| {
             let (now, due) = (tables.now, due.from(tables.now).max(tables.now));
-            let mut rows = Vec::from_iter(
-                tables.timers.extract_if(.., |_, row| row.message.id == id).map(|(_, row)| row),
-            );
-            let queued = tables.messages.values().filter(|row| row.message.id == id);
-            let mut count = rows.len();
+            let timers = tables.timers.iter().filter(|(_, row)| row.message.id == id);
+            let (timers, mut rows) = (Vec::from_iter(timers.map(|(place, _)| *place)), Vec::new());
+            timers.iter().for_each(|place| tables.move_timer(*place, due));
+            let (queued, mut count) =
+                (tables.messages.values().filter(|row| row.message.id == id), timers.len());
             for (lane, seq, keyless, was_due, owner) in
                 Vec::from_iter(queued.map(|Row { message: m, owner, .. }| {
                     (m.lane, m.seq, m.key_lane.is_none(), m.due, *owner)
@@ -122,7 +129,9 @@ impl Tracking for Memory {
                 }
             }
             for mut row in rows {
-                (row.message.due, row.line) = (due, None);
+                let message = &mut row.message;
+                (message.due, message.ran) = (due, message.ran || message.crashes > 0);
+                (message.crashes, message.alone) = (0, 0);
                 tables.schedule(row);
             }
             Ok(count)

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
 use postroad_core::{Brake, Entropy, Error, Monitor, Result, faults};
-use sqlx::postgres::PgConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection, Row};
 use tokio::sync::watch;
 
@@ -177,6 +177,10 @@ impl Server {
     pub async fn connect_options(&self) -> Result<PgConnectOptions> {
         let mut options = PgConnectOptions::from_str(&self.options.url)
             .map_err(|error| faults::BAD_STORE_URL.error(format!("the URL is not valid: {error}")))?;
+        if matches!(options.get_ssl_mode(), PgSslMode::VerifyCa) {
+            // In this mode sqlx takes the process's provider, and panics if there is none and two could be.
+            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        }
         if let Some(source) = &self.options.password {
             let password = source().await.map_err(|error| {
                 faults::STORE_UNAVAILABLE.error(format!("could not get the password: {error}")).because(error)

@@ -64,7 +64,7 @@ impl Reading for SqlStore {
                            floor = least(h.floor, excluded.floor), needs = coalesce(excluded.needs, h.needs),
                            until = case when excluded.needs is null then h.until end";
             session.execute(sql, params![&keys[..], home.base(), seqs.iter().min().copied(), needs]).await?;
-            let sql = format!("update postroad.messages set lane = key_lane where {PICKED}");
+            let sql = format!("update postroad.messages set lane = key_lane, owner = null where {PICKED}");
             session.execute(&sql, &picked(home, seqs, &[])).await?;
         }
         session.finish(Some(&Fence::of_leases(moves.iter().map(|aside| aside.lease)))).await

@@ -134,6 +134,7 @@ impl KeyTables for SqlStore {
         let sql = "insert into postroad.subjects as s (id, tenant, name, version, wrapped)
                    select i, t, n, v, w from unnest($1, $2, $3, $4, $5) as new (i, t, n, v, w)
                    where v in (select version from postroad.keyring for key share)
+                     and ($6 = 0 or exists (select 1 from postroad.subjects where id = i))
                    on conflict (id) do update set version = excluded.version, wrapped = excluded.wrapped
                    where s.erasure is null and coalesce(s.version, 0) = $6";
         // In one order for all, so that two processes do not deadlock.

@@ -37,10 +37,11 @@ async fn withdraw_queued(
     withdrawn: &mut Withdrawn,
 ) -> Result<()> {
     let sql = format!(
-        "select lane, seq from postroad.messages m where {which} and (expires is null or expires <> sent_at) limit $2"
+        "select lane, seq from postroad.messages m where {which} and (expires is null or expires <> sent_at)
+         and type <> $3 limit $2"
     );
     let mut lanes = BTreeMap::<Lane, Vec<i64>>::new();
-    for (lane, seq) in session.query(&sql, params).await? {
+    for (lane, seq) in session.query(&sql, &[params, &[PARCEL.into()]].concat()).await? {
         lanes.entry(lane).or_default().push(seq);
     }
     let keys = Vec::from_iter(lanes.keys().copied().filter(|lane| lane.is_key()));

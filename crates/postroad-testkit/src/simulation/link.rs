@@ -50,15 +50,15 @@ impl Link {
     }
 
     pub fn pause(&self, duration: Duration) {
-        lock(&self.state).paused_until = Instant::now() + duration;
+        extend(&mut lock(&self.state).paused_until, duration);
     }
 
     pub fn refuse(&self, duration: Duration) {
-        lock(&self.state).refuses_until = Instant::now() + duration;
+        extend(&mut lock(&self.state).refuses_until, duration);
     }
 
     pub fn deafen(&self, duration: Duration) {
-        lock(&self.state).deaf_until = Instant::now() + duration;
+        extend(&mut lock(&self.state).deaf_until, duration);
     }
 
     /// Returns at the moment that its process is to die: just before or just after one of its next calls. No other
@@ -113,6 +113,10 @@ impl Link {
         }
         if is_refused || self.mishap(1) { dropped() } else { Ok(()) }
     }
+}
+
+fn extend(until: &mut Instant, duration: Duration) {
+    *until = (Instant::now() + duration).max(*until);
 }
 
 fn dropped() -> Result<()> {

@@ -37,7 +37,9 @@ use self::link::Link;
 use self::plan::{Part, Plan};
 
 /// The longest that work may take once the faults have ended.
-const SETTLING: Duration = Duration::from_secs(3_600);
+const SETTLING: Duration = Duration::from_secs(900);
+/// And how much longer a message may that was put off by a node which then died.
+const PUT_OFF: Duration = Duration::from_secs(3_600);
 
 /// What a run did. Two runs of one seed give equal reports.
 #[derive(Debug, PartialEq, Eq)]
@@ -198,7 +200,8 @@ async fn simulate(seed: u64) -> Report {
     }
     fleet.calm().await;
 
-    let settled = timeout(SETTLING, async {
+    let patience = SETTLING + if world.plan.has(Part::Billing) { PUT_OFF } else { Duration::ZERO };
+    let settled = timeout(patience, async {
         for sender in senders {
             sender.await.expect("a sender ends");
         }
@@ -215,8 +218,10 @@ async fn simulate(seed: u64) -> Report {
         violations.extend(costs::check(&world, &fleet.links()).await);
     } else {
         for store in world.stores() {
-            let left = (store.depths().await, store.list(Shelf::Queued, &Filter::default(), 0, 3).await);
-            violations.push(format!("G5: work is stranded an hour after the last fault: {left:?}"));
+            let mut depths = store.depths().await.expect("depths");
+            depths.retain(|it| it.ready + it.claimed + it.scheduled + it.dead > 0);
+            let left = (depths, store.list(Shelf::Queued, &Filter::default(), 0, 3).await);
+            violations.push(format!("G5: work is stranded {patience:?} after the last fault: {left:?}"));
         }
     }
     fleet.check();

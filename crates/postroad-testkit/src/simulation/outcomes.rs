@@ -60,7 +60,10 @@ pub(super) fn check_death(Entry { message, .. }: &Entry) -> Option<String> {
 
 /// What the doctor finds once the faults have ended. That the leader has changed often is only true.
 pub(super) async fn examine(bus: &Bus) -> Vec<String> {
-    let mut findings = postroad_engine::doctor::examine_all(bus).await.expect("an examination").findings;
+    let mut findings = match postroad_engine::doctor::examine_all(bus).await {
+        Ok(examination) => examination.findings,
+        Err(error) => return vec![format!("G9: the doctor fails: {error}")],
+    };
     findings.retain(|finding| finding.id != faults::LEADER_FLAPPING.id());
     findings.iter().map(|finding| format!("G9: the doctor finds {finding:?}")).collect()
 }

@@ -16,7 +16,7 @@ const LARGEST: u64 = 16 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Config {
+pub(crate) struct Config {
     app: Option<String>,
     pub store: Option<String>,
     pub probes: Option<SocketAddr>,
@@ -54,6 +54,10 @@ impl Config {
         if read.map_err(|error| error.to_string())? as u64 > LARGEST {
             return Err("it is over 16 MiB".into());
         }
+        Self::parse(bytes)
+    }
+
+    pub fn parse(bytes: Vec<u8>) -> Result<Self, String> {
         let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or("it is not UTF-8: save it as that")?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(&text);

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use postroad_engine::Telemetry;
 
-use self::config::Config;
+pub(crate) use self::config::Config;
 use super::console::{Console, Result, Stop, say};
 use super::relay::Running;
 

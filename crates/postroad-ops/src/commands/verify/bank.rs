@@ -47,6 +47,7 @@ messages! {
     Refund "refund" Some("accounts"), |transfer| Some(transfer.from);
     Withdrawn "withdrawn" None, |_| None;
     Cleared "cleared" None, |_| None;
+    Close "close" Some("receipts"), |_| None;
     Receipt "receipt" Some("receipts"), |_| None;
 }
 
@@ -67,13 +68,19 @@ async fn refund(books: &Books, Refund(transfer): Refund, step: &mut Step) -> Res
     books.enter(step, transfer.number, Leg::In, Some(transfer.from), transfer.cents).await
 }
 
+/// It opens no transaction, and so commits in a group.
+async fn close(Close(transfer): Close, step: &mut Step) -> Result {
+    step.send(Receipt(transfer));
+    Ok(())
+}
+
 async fn receipt(books: &Books, Receipt(transfer): Receipt, step: &mut Step) -> Result {
     books.enter(step, transfer.number, Leg::Receipt, None, 0).await
 }
 
 fn clearing() -> Saga<Transfer> {
-    fn close(transfer: &Transfer, turn: &mut Turn) {
-        turn.send(Receipt(*transfer));
+    fn end(transfer: &Transfer, turn: &mut Turn) {
+        turn.send(Close(*transfer));
         turn.complete();
     }
     let begin = |state: &mut Transfer, Withdrawn(transfer), turn: &mut Turn| {
@@ -89,14 +96,14 @@ fn clearing() -> Saga<Transfer> {
         })
         .on_own(|transfer, is_taken: Reply<Deposit, bool>, turn| {
             if is_taken.value {
-                close(transfer, turn)
+                end(transfer, turn)
             } else {
                 _ = turn.call(Refund(*transfer))
             }
             Ok(())
         })
         .on_own(|transfer, _: Reply<Refund, ()>, turn| {
-            close(transfer, turn);
+            end(transfer, turn);
             Ok(())
         })
 }
@@ -110,6 +117,7 @@ pub(super) fn app(books: &Arc<Books>) -> App {
         .handle_with(books.clone(), withdraw)
         .handle_with(books.clone(), deposit)
         .handle_with(books.clone(), refund)
+        .handle(close)
         .handle_with(books.clone(), receipt)
         .saga(clearing())
 }

@@ -4,11 +4,13 @@
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use postroad_core::store::{AnyConnection, StoreKind};
 use postroad_engine::{Bus, Step};
 use postroad_stores::Scratch;
 use serde::Serialize;
+use tokio::time::sleep;
 
 use super::{DEADLINE, OUTAGE, Result, Run, insist};
 use crate::commands::scratch::{number, sql};
@@ -108,6 +110,8 @@ impl Books {
         account: Option<u64>,
         cents: i64,
     ) -> postroad_engine::Result {
+        // As for a call to another system. A node that is paused in it wakes with nothing to warn it.
+        sleep(Duration::from_millis(transfer % 41)).await;
         let (Self { schema }, leg) = (self, leg as u8);
         let account = account.map_or("null".into(), |account| account.to_string());
         let insert = format!(

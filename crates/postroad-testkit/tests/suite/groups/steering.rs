@@ -1,7 +1,8 @@
 //! Pausing and cancelling a group.
 
-use postroad::faults;
+use postroad::{Tenant, faults};
 use postroad_engine::doctor::why;
+use postroad_testkit::servers::{Postgres, Proxy};
 use serde_json::json;
 
 use super::*;
@@ -14,6 +15,7 @@ on_stores!([Memory, Sqlite, Postgres]:
     an_order_ends_with_its_group,
 );
 on_stores!([Sqlite, Postgres]: an_operator_follows_and_steers_a_group);
+on_stores!([Postgres]: a_member_on_its_way_to_another_store_is_cancelled_only_there);
 on_stores!([Sqlite]: a_paused_member_holds_up_no_other_relay);
 
 async fn a_paused_group_waits_in_order_while_other_work_goes_on(store: TestStore) {
@@ -133,4 +135,27 @@ async fn an_operator_follows_and_steers_a_group(store: TestStore) {
     assert_eq!(site.get("groups/show?name=g").await["state"], "cancelled");
     assert_eq!(postroad(&store, "groups list --json").await.objects().len(), 1);
     assert_eq!(postroad(&store, "groups list --all --json").await.objects().len(), 2);
+}
+
+async fn a_member_on_its_way_to_another_store_is_cancelled_only_there(store: TestStore) {
+    let (server, lab, ends) = (Postgres::shared().unwrap(), Lab::new(), Arc::<Ends>::default());
+    let (proxy, node) = (Proxy::start(server.port()), ends.app(&lab).start(&store.url).await.unwrap());
+    let (bus, far) = (node.bus(), Tenant::new("far").at_url(proxy.url(&server.database())));
+    bus.add_tenant(far).await.unwrap();
+    proxy.refuse(true);
+    proxy.cut();
+    let sent = bus.send_all([job(1, []).tenant("far").group("g"), seal()]).await.unwrap();
+    let member = bus.message(sent[0].id);
+    eventually("it is a parcel", async || {
+        member.status().await.unwrap().name.as_deref() == Some("postroad.relay")
+    })
+    .await;
+
+    let refused = member.cancel().await.unwrap_err();
+    assert!(refused.is(faults::REPAIR_REFUSED) && refused.message().contains("cancel it there"), "{refused}");
+    bus.group("g").cancel().await.unwrap();
+    assert!(member.status().await.unwrap().name.is_some_and(|name| name == "postroad.relay"));
+    proxy.refuse(false);
+    assert_eq!((ends.first().await, lab.order()), ([1, 0, 0, 1], vec![]));
+    assert!(bus.store().removals(&Default::default(), 1).await.unwrap().is_empty());
 }

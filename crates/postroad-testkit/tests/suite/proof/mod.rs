@@ -1,6 +1,7 @@
 //! The guarantees as a whole, under faults that nobody has picked.
 
 mod model;
+mod parsers;
 mod simulation;
 #[cfg(unix)]
 mod verify;

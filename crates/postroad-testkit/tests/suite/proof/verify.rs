@@ -235,7 +235,7 @@ mod it_notices_the_removal_of {
 
     #[tokio::test]
     async fn the_guard_against_late_commits() {
-        let Some((server, run)) = start("1h").await else { return };
+        let Some((server, run)) = start("500ms").await else { return };
         run.rewrite(server, "read", "where pg_visible_in_snapshot(x, present)", "where false");
         assert_found(run.ended().await, "out_of_order");
     }

@@ -6,12 +6,14 @@ use super::*;
 
 impl Model {
     pub(super) async fn join(&mut self) {
-        // Evicting a node ends the sessions with its id, those of other tests too.
+        // Evicting a node ends the sessions with its id: those of other tests, and those of the handle that has joined.
         let node = self.entropy.node_id();
         let handles = [address("m"), address("n"), subscriber("app/s", "n")];
         let profile = Profile { solo: self.is_solo, ..profile("app", &handles) };
         self.nodes.push((node, None, Vec::new()));
-        self.answer(("join", node), &self.rig.join(node, &profile).await);
+        let process = self.rig.another().await;
+        self.answer(("join", node), &process.join(node, &profile).await);
+        process.close().await;
         self.answer("take", &self.rig.take(node, &slots(), &[]).await);
     }
 

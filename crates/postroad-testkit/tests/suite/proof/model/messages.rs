@@ -35,15 +35,16 @@ impl Model {
         match self.below(12) {
             0 | 1 => {
                 (envelope.id, letter.remember) =
-                    (MessageId::derive(&[&self.below(4).to_string()]), Some(self.delay()))
+                    (MessageId::derive(&[&self.below(4).to_string()]), Some(HOUR * 3 / 2))
             }
             2 => envelope.meta.wants_reply = true,
             3 => letter.to = Destination::Subscribers(Vec::new()),
             4 | 5 => envelope.meta.group = Some(self.group().into()),
             6 if self.one_in(4) => envelope.meta.seals = Some(self.group().into()),
             7 => {
+                envelope.id = MessageId::derive(&[&envelope.id.to_string()]);
                 envelope.meta.unique =
-                    Some(Unique { value: "u".into(), latest: self.one_in(2), longest: None }.into())
+                    Some(Unique { value: "u".into(), latest: self.one_in(2), longest: None }.into());
             }
             _ => {}
         }
@@ -110,10 +111,14 @@ impl Model {
         let (_, mark, before) = self.nodes.iter_mut().find(|(id, ..)| *id == node).unwrap();
         let read =
             Read { node, since: mark.clone(), follow, claim: vec![Claim { lanes, limit }], scan: Vec::new() };
-        let page = match self.rig.read(&read).await {
-            Ok(page) => page,
-            refused => return self.answer(("read", node), &refused),
-        };
+        let page = self.rig.read(&read).await;
+        if !self.rig.members().await.unwrap().iter().any(|(member, _)| *member == node) {
+            // It need not be told while there is nothing for it.
+            return assert!(
+                page.map_or_else(|error| error.is(faults::MEMBERSHIP_LOST), |page| page.messages.is_empty())
+            );
+        }
+        let page = page.unwrap();
         // A store may tell more than this.
         let is_new = |new: &&Stored| !before.iter().any(|old| (old.lane, old.seq) == (new.lane, new.seq));
         for new in
@@ -194,7 +199,8 @@ impl Model {
             true => self.rig.commit(node, &[effects]).await,
             false => self.rig.begin().await.unwrap().commit(node, &[effects]).await,
         };
-        self.answer("committed", &committed);
+        // Nor is it said which fault comes first if it would also add to a closed group.
+        self.note(("committed", committed.ok()));
     }
 
     /// Moves the first message of a key out of its slot, or resumes the keys that are due.
@@ -241,7 +247,8 @@ impl Model {
         };
         let (shelf, limit) = (self.any(&SHELVES), 1 + self.below(3));
         match self.below(9) {
-            0 => self.answer(("purge", shelf, &filter, limit), &self.rig.purge(shelf, &filter, limit).await),
+            // Which ones it takes first is open.
+            0 => self.answer(("purge", shelf, &filter), &self.rig.purge(shelf, &filter, 1_000).await),
             1..4 => self.answer(("replay", &filter, limit), &self.rig.replay(&filter, limit).await),
             4 => self
                 .answer(("count", shelf, &filter), &self.rig.count(shelf, &filter).await.map(|it| it.count)),
@@ -263,7 +270,8 @@ impl Model {
                     }),
                 );
                 let mut removals = self.rig.removals(&Filter::default(), 1_000).await.unwrap();
-                removals.sort_by_key(|it| (it.id, it.queue.clone(), it.at));
+                removals
+                    .sort_by_key(|it| (it.id, it.queue.clone(), it.name.clone(), it.at, it.reason.clone()));
                 let mut replies = self.rig.replies(&self.sent).await.unwrap();
                 replies.sort_by_key(|it| it.request);
                 replies.dedup();

@@ -88,9 +88,12 @@ impl Model {
         self.transcript.push(line);
     }
 
-    /// The same for an answer, of whose error only the fault counts.
+    /// The same for an answer, of whose error only the fault counts. A node that has lost both may be told of either.
     fn answer<T: Debug>(&mut self, call: impl Debug, answer: &Result<T>) {
-        self.note((call, answer.as_ref().map_err(|error| error.fault().name())));
+        self.note((
+            call,
+            answer.as_ref().map_err(|error| error.fault().name().replace("membership-lost", "claim-lost")),
+        ));
     }
 
     async fn pass_time(&mut self) {
