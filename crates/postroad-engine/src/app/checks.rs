@@ -109,9 +109,14 @@ impl App {
                     .filter_map(|handler| Some(("the subscription", handler.subscription.as_ref()?))),
             )
             .chain(self.queues.iter().map(|(_, queue)| ("the queue", queue)))
-            .chain(
-                addresses.flat_map(|address| [("the queue", &address.queue), ("the type", &address.name)]),
-            );
+            .chain(addresses.flat_map(|address| {
+                let what = if address.subscription.is_some() {
+                    "the subscription, with its app,"
+                } else {
+                    "the queue"
+                };
+                [(what, &address.queue), ("the type", &address.name)]
+            }));
         found.extend(
             names.filter_map(|(what, name)| Some(limits::check_name(what, name).err()?.message().to_owned())),
         );

@@ -23,6 +23,8 @@ const PACE: u32 = 6;
 const BRISK: Duration = Duration::from_millis(250);
 /// The longest wait for a batch to be handled, and the longest rest after it. So a catch-up always finishes.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// The wait for due timers that could not be fired.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
 /// The least time between two folds.
 const FOLD_REST: Duration = Duration::from_millis(50);
 
@@ -69,8 +71,12 @@ async fn fire_when_due(context: &Context, behind: &Notify) {
                     behind.notify_one();
                 }
                 match fired.next {
-                    // They are overdue, another node is firing them, or a transaction is cancelling one.
-                    Some(Duration::ZERO) if fired.count == 0 => Duration::from_millis(100),
+                    // Overdue ones hide when the next fresh one is due, so all nodes together look this often.
+                    Some(Duration::ZERO) if fired.count == 0 && fired.late > OVERDUE => {
+                        LOOK_AGAIN * context.sharers()
+                    }
+                    // Another node is firing them, or a transaction is cancelling one.
+                    Some(Duration::ZERO) if fired.count == 0 => LOOK_AGAIN,
                     next => next.unwrap_or(Duration::MAX),
                 }
                 .min(context.poll_interval())

@@ -378,6 +378,7 @@ declare
     v_id uuid := gen_random_uuid();
     v_meta text := nullif(jsonb_strip_nulls(jsonb_build_object('given_id', p_id, 'headers', p_headers)), '{}');
     v_due timestamptz := postroad.now() + least(greatest(p_delay, '0'), '5000 years');
+    v_header_bytes bigint := octet_length(p_headers::text);
     v_digest bytea;
     v_bucket bigint := case when p_tenant is null then 0
                             else 1 + (postroad.hash(p_tenant) & 9223372036854775807) % 4095 end;
@@ -394,7 +395,10 @@ begin
         raise exception 'headers must be a JSON object of strings [10002 invalid-message]'
             using errcode = 'invalid_parameter_value';
     end if;
-    if octet_length(p_body) > 16777216 or octet_length(p_headers::text) > 65536
+    if v_header_bytes > 65536 then
+        select sum(octet_length(key) + octet_length(value)) into v_header_bytes from jsonb_each_text(p_headers);
+    end if;
+    if octet_length(p_body) > 16777216 or v_header_bytes > 65536
        or greatest(octet_length(p_key), octet_length(p_id), octet_length(p_tenant)) > 1024
        or greatest(octet_length(p_queue), octet_length(p_type)) > 255 then
         raise exception 'over a limit: body 16 MiB, headers 64 KiB, key, id and tenant 1 KiB, names 255 bytes [10001 over-limit]'

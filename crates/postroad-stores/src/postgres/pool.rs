@@ -132,10 +132,13 @@ impl Pool {
         if matches!(access, Access::Write | Access::Instances) {
             sql.push_str("set local lock_timeout = '2s';");
         }
-        if !sql.is_empty() {
-            self.exec(&mut link, sql).await?;
+        // Before BEGIN, so that the session is ended if that is dropped.
+        let mut checkout = Checkout::new(self, permit, link, in_transaction);
+        if in_transaction {
+            let begun = sqlx::raw_sql(AssertSqlSafe(sql)).execute(checkout.connection()).await;
+            begun.map_err(failed).inspect_err(|error| checkout.note(error))?;
         }
-        Ok(Checkout::new(self, permit, link, in_transaction))
+        Ok(checkout)
     }
 
     /// The statements that name a session for this node, and give it a step's settings or our own.

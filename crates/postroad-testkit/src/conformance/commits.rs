@@ -193,3 +193,20 @@ pub async fn replies_wait_for_their_callers(rig: Rig) {
     assert_eq!(found, [second[0].clone(), first[1].clone(), second[1].clone()]);
     assert_eq!(rig.replies(&ids[1..2]).await.unwrap(), first[1..]);
 }
+
+pub async fn a_jump_of_the_clock_revives_no_old_lease_and_ends_no_new_one(rig: Rig) {
+    let mut old = rig.member(A).await;
+    rig.post([keyed("k", "1")]).await;
+    let message = old.follow(1).await.remove(0);
+    rig.give_up(A, &slots()).await.unwrap();
+    rig.take(A, &slots(), &[]).await.unwrap();
+    for hours in [-1, 1] {
+        rig.shift_clock(hours * HOUR.as_micros() as i64).await.unwrap();
+        let step = [Effects { letters: vec![letter("stale")], ..old.step(&message, Outcome::Done) }];
+        for in_transaction in [false, true] {
+            assert_eq!(refusal(commit(&rig, in_transaction, A, &step).await), "membership-lost");
+        }
+    }
+    rig.reader(A).await.end(&message, Outcome::Done).await;
+    assert_eq!(rig.shelf(Shelf::Queued).await, []);
+}

@@ -71,6 +71,7 @@ macro_rules! conformance {
             }
             commits {
                 a_commit_removes_its_messages_and_sends_its_letters_once
+                a_jump_of_the_clock_revives_no_old_lease_and_ends_no_new_one
                 one_lost_claim_refuses_the_whole_group
                 a_receipt_for_another_id_is_refused
                 a_commit_under_an_old_lease_is_refused
@@ -112,6 +113,7 @@ macro_rules! conformance {
                 the_longest_delay_saturates
                 a_timer_is_cancelled_only_before_it_fires
                 of_a_cancel_and_a_firing_exactly_one_wins
+                of_a_replacement_and_a_firing_exactly_one_wins
                 a_step_can_replace_a_timer_with_one_of_the_same_id
                 a_sweep_removes_each_kind_of_record_when_its_time_is_up
             }

@@ -129,3 +129,20 @@ pub async fn fresh_timers_pass_overdue_ones_unless_they_share_a_key(rig: Rig) {
     while fire(1).await > 0 {}
     assert_eq!(rig.bodies(Shelf::Queued).await, ["fresh", "old", "older", "elsewhere", "behind"]);
 }
+
+pub async fn of_a_replacement_and_a_firing_exactly_one_wins(rig: Rig) {
+    let timer = |n: u32, delay, body| given(&n.to_string(), delayed(delay, letter(body)));
+    let sent = rig.post((0..30).map(|n| timer(n, HOUR / 4, "old"))).await;
+    rig.ahead(HOUR / 2).await;
+    let mut replaced = 0;
+    for (n, Sent { id, .. }) in (0..).zip(sent) {
+        let letters = vec![timer(n, HOUR * 9, "new")];
+        let step = [Effects { cancels: vec![id], letters, ..Effects::default() }];
+        let (fired, committed) = tokio::join!(rig.fire(1), rig.commit(A, &step));
+        fired.unwrap();
+        // One that has fired stays seen, which is how its caller learns that it lost.
+        replaced += usize::from(!committed.unwrap().sent[0].duplicate);
+    }
+    assert_eq!(rig.bodies(Shelf::Timers).await, vec!["new"; replaced]);
+    assert_eq!(rig.bodies(Shelf::Queued).await, vec!["old"; 30 - replaced]);
+}

@@ -202,3 +202,35 @@ async fn behind_a_pooler_eviction_ends_a_frozen_nodes_transactions() {
     db.assert_done(1).await;
     until_seen(&node, faults::NODE_EVICTED).await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_step_that_is_dropped_during_begin_or_commit_has_one_effect_and_leaves_no_transaction() {
+    for needle in [&b"postroad_step.open"[..], b"; commit"] {
+        let Some(db) = Db::shared().await else { return };
+        let proxy = Proxy::start(db.server().port());
+        let app = shop().drain_timeout(Duration::from_millis(10));
+        let node = app.start(proxy.url(&db.url)).await.unwrap();
+        proxy.stall_answer_to(needle);
+        db.bus().await.send(Job(0)).await.unwrap();
+        eventually("its answer is held back", async || proxy.tripped() == 1).await;
+        node.shutdown().await.unwrap();
+
+        let _next = shop().start(&db.url).await.unwrap();
+        db.assert_done(1).await;
+        db.until_session(false, "state = 'idle in transaction' and application_name ^@ 'postroad:'").await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_step_that_times_out_during_begin_gives_no_one_its_connection() {
+    let Some(db) = Db::shared().await else { return };
+    let proxy = Proxy::start(db.server().port());
+    let app = shop().policy::<Job>(postroad::Policy::new().timeout(Duration::from_secs(1)));
+    let node = app.start(proxy.url(&db.url)).await.unwrap();
+    proxy.stall_answer_to(b"postroad_step.open");
+    db.bus().await.send(Job(0)).await.unwrap();
+    until_seen(&node, faults::STEP_TIMED_OUT).await;
+    node.until_idle().await.unwrap();
+    assert_eq!(db.sql("select type from effects order by position").await, "job,follow-up");
+    db.until_session(false, "state = 'idle in transaction' and application_name ^@ 'postroad:'").await;
+}

@@ -151,3 +151,25 @@ async fn a_role_with_the_manuals_rights_for_senders_can_send_and_publish() {
         .await;
     assert_eq!([rig.bodies(Shelf::Timers).await, rig.bodies(Shelf::Queued).await], [["1"], ["2"]]);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn each_limit_is_met_exactly_in_sql() {
+    let Some(db) = Db::shared().await else { return };
+    db.bus().await.close().await;
+    for (arguments, limit) in [
+        ("repeat('q', @), 'm', '1'", 255),
+        ("'q', repeat('m', @), '1'", 255),
+        ("'q', 'm', '1', key => repeat('k', @)", 1_024),
+        ("'q', 'm', '1', id => repeat('i', @)", 1_024),
+        ("'q', 'm', '1', tenant => repeat('t', @)", 1_024),
+        ("'q', 'm', repeat('1', @)", 16 << 20),
+        ("'q', 'm', '1', headers => jsonb_build_object('h', repeat('v', @ - 1))", 64 << 10),
+    ] {
+        let send =
+            |size: usize| format!("select postroad.send({})", arguments.replace('@', &size.to_string()));
+        db.sql(&send(limit)).await;
+        for size in [limit + 1, limit * 4] {
+            assert!(db.try_sql(&send(size)).await.unwrap_err().to_string().contains("[1000"), "{arguments}");
+        }
+    }
+}

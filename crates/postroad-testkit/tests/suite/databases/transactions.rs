@@ -161,3 +161,13 @@ on_stores!([Sqlite, Postgres]:
     a_handlers_own_begin_is_a_savepoint,
     a_statement_whose_step_timed_out_is_ended_and_its_locks_go,
 );
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn no_timeout_of_the_servers_ends_a_slow_handlers_transaction() {
+    let Some(db) = Db::shared().await else { return };
+    let node = shop().start(&db.url).await.unwrap();
+    let setting = "insert into effects (key) values (current_setting('idle_in_transaction_session_timeout'))";
+    node.bus().send(Script(vec![setting.into()], false)).await.unwrap();
+    node.until_idle().await.unwrap();
+    assert_eq!(db.sql("select key from effects").await, "0");
+}

@@ -9,6 +9,7 @@ use postroad_testkit::{TestStore, eventually, on_stores};
 use super::lab::*;
 
 on_stores! { [Memory, Sqlite, Postgres]:
+    a_name_in_the_wiring_can_have_255_bytes_and_no_more,
     a_failed_batch_is_split_until_only_the_bad_message_fails,
     a_queue_runs_no_more_steps_at_once_than_its_concurrency,
 }
@@ -107,4 +108,24 @@ async fn every_mistake_in_the_wiring_is_reported_at_once() {
             "- there are two handlers for \"job\" on queue \"lab\"",
         ]
     );
+}
+
+async fn a_name_in_the_wiring_can_have_255_bytes_and_no_more(store: TestStore) {
+    async fn subscriber(lab: &Lab, job: Job, step: &mut Step) -> Result {
+        lab.handle(job, step).await.map(drop)
+    }
+    type Named = fn(&str) -> App;
+    let apps: [(&str, Named); 3] = [
+        ("the app", |name| App::new(name)),
+        // Its name begins with the app's, and a slash.
+        ("the subscription", |name| App::new("lab").subscribe_with(&name[4..], Lab::new(), subscriber)),
+        ("the limit", |name| Lab::new().app().limit::<Job>(&postroad::Limit::new(name).concurrency(1))),
+    ];
+    for (what, app) in apps {
+        start(app(&"n".repeat(255)), &store).await.shutdown().await.unwrap();
+        for name in ["n".repeat(256), "n".repeat(100_000), "nnnnn\n".into()] {
+            let error = app(&name).start("memory://").await.unwrap_err();
+            assert!(error.is(faults::BAD_WIRING) && error.message().contains(what), "{error}");
+        }
+    }
 }

@@ -7,6 +7,7 @@ use postroad_testkit::{TestStore, eventually, on_stores};
 use super::lab::*;
 
 on_stores! { [Memory, Sqlite, Postgres]:
+    the_next_message_runs_when_it_commits_as_its_head_is_purged,
     a_purge_also_stops_what_was_read_ahead,
     a_retry_holds_its_key_and_no_other,
     a_dead_letter_holds_its_key_until_it_is_replayed,
@@ -156,4 +157,18 @@ async fn a_purge_also_stops_what_was_read_ahead(store: TestStore) {
     lab.open(2);
     lab.has_begun(99).await;
     assert!(lab.order().len() <= 3, "{:?}", lab.order());
+}
+
+async fn the_next_message_runs_when_it_commits_as_its_head_is_purged(store: TestStore) {
+    let (lab, all) = (Lab::new(), Filter::default());
+    let (node, other) = (start(lab.app(), &store).await, sender(&store).await);
+    for n in 1..=30 {
+        node.bus().send(job(-n, [Act::DeadUnless(1)]).key("k")).await.unwrap();
+        eventually("the head holds its key", async || depth(&other, "lab").await.dead == 1).await;
+        let (purged, sent) =
+            tokio::join!(node.bus().store().purge(Shelf::Dead, &all, 1), other.send(job(n, []).key("k")));
+        assert!(purged.unwrap() == 1 && sent.is_ok());
+        lab.has_begun(n).await;
+    }
+    assert!(lab.order().into_iter().eq((1..=30).flat_map(|n| [-n, n])));
 }

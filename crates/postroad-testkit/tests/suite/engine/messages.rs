@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::lab::*;
 
 on_stores! { [Memory, Sqlite, Postgres]:
+    a_reply_over_its_limit_fails_its_request,
+    each_limit_of_a_message_is_met_exactly,
     a_repeated_request_is_answered_for_as_long_as_its_id_is_seen,
     a_follow_up_inherits_conversation_tenant_and_chosen_headers,
     racing_copies_of_an_id_are_handled_once_and_their_senders_learn_which,
@@ -223,13 +225,13 @@ async fn a_step_sends_more_than_one_statement_can_bind_in_order(store: TestStore
     }
     let node = start(App::new("lab").handle(fan_out), &store).await;
     let bus = node.bus();
-    bus.send_all([Note(Some(12_000.0)), Note(Some(100_001.0))]).await.unwrap();
+    bus.send_all([100_000.0, 100_001.0, 300_000.0].map(|count| Note(Some(count)))).await.unwrap();
     node.until_idle().await.unwrap();
-    assert_eq!(dead_faults(bus).await, [[faults::OVER_LIMIT.id()]]);
+    assert_eq!(dead_faults(bus).await, [[faults::OVER_LIMIT.id()]; 2]);
     let stored =
-        bus.store().list(postroad_core::store::Shelf::Queued, &Filter::default(), 0, 20_000).await.unwrap();
+        bus.store().list(postroad_core::store::Shelf::Queued, &Filter::default(), 0, 200_000).await.unwrap();
     let number = |body: &[u8]| serde_json::from_slice::<Job>(body).unwrap().n;
-    assert!(stored.iter().map(|entry| number(&entry.message.payload.as_ref().unwrap().body)).eq(0..12_000));
+    assert!(stored.iter().map(|entry| number(&entry.message.payload.as_ref().unwrap().body)).eq(0..100_000));
 }
 
 async fn a_burst_of_the_largest_bodies_passes(store: TestStore) {
@@ -318,4 +320,62 @@ async fn a_repeated_request_is_answered_for_as_long_as_its_id_is_seen(store: Tes
         node.bus().store().sweep(100).await.unwrap();
         assert_eq!(node.bus().request::<i64>(job(1, []).id("x"), AGES).await.unwrap(), 2);
     }
+}
+
+async fn each_limit_of_a_message_is_met_exactly(store: TestStore) {
+    // Not one letter repeated, which an index would compress.
+    fn text(bytes: usize) -> String {
+        let mut rng = fastrand::Rng::with_seed(1);
+        (0..bytes).map(|_| rng.alphanumeric()).collect()
+    }
+    let bus = sender(&store).await;
+    type OfSize = fn(usize) -> Outgoing;
+    let cases: [(&str, usize, OfSize); 10] = [
+        ("body", 16 << 20, |n| Bytes(vec![b'x'; n]).into()),
+        ("headers", 64 << 10, |n| job(1, []).header("h", text(n - 1))),
+        ("key", 1_024, |n| job(1, []).key(text(n))),
+        ("id", 1_024, |n| job(1, []).id(text(n))),
+        ("tenant", 1_024, |n| job(1, []).tenant(text(n))),
+        ("unique value", 1_024, |n| job(1, []).unique(text(n))),
+        ("queue", 255, |n| job(1, []).queue(text(n))),
+        ("type", 255, |n| Outgoing::json(text(n), "1").queue("lab")),
+        ("group", 255, |n| job(1, []).group(text(n))),
+        ("nested", 127, |n| Outgoing::json("deep", "[".repeat(n) + &"]".repeat(n)).queue("lab")),
+    ];
+    for (what, limit, message) in cases {
+        bus.send(message(limit)).await.unwrap_or_else(|error| panic!("{what}: {error}"));
+        for size in [limit + 1, (limit * 4).max(1 << 20)] {
+            let error = bus.send(message(size)).await.unwrap_err();
+            let is_ours = error.is(faults::OVER_LIMIT) || error.is(faults::INVALID_MESSAGE);
+            assert!(
+                is_ours && error.message().contains(what) && error.message().len() < 1_000,
+                "{what}: {error}"
+            );
+        }
+    }
+    let any = || job(1, []);
+    for bad in ["", "a\0"] {
+        for message in [any().key(bad), any().id(bad), any().tenant(bad), any().unique(bad), any().group(bad)]
+        {
+            assert!(bus.send(message).await.unwrap_err().is(faults::INVALID_MESSAGE), "{bad:?}");
+        }
+    }
+    assert_eq!(
+        bus.store().count(postroad_core::store::Shelf::Queued, &Filter::default()).await.unwrap().count,
+        10
+    );
+}
+
+async fn a_reply_over_its_limit_fails_its_request(store: TestStore) {
+    async fn long(Note(bytes): Note, _: &mut Step) -> Result<String> {
+        // Its quotes count.
+        Ok("x".repeat(bytes.unwrap() as usize - 2))
+    }
+    let node = start(App::new("lab").handle(long), &store).await;
+    let ask = async |bytes: u32| node.bus().request::<String>(Note(Some(bytes.into())), AGES).await;
+    assert_eq!(ask(16 << 20).await.unwrap().len(), (16 << 20) - 2);
+    for bytes in [(16 << 20) + 1, 64 << 20] {
+        assert!(ask(bytes).await.unwrap_err().is(faults::REQUEST_FAILED));
+    }
+    assert_eq!(dead_faults(node.bus()).await, [[faults::OVER_LIMIT.id()]; 2]);
 }

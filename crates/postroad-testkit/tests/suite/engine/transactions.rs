@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::lab::*;
 
 on_stores! { [Sqlite, Postgres]:
+    a_step_that_outlasts_the_drain_is_rolled_back,
     a_failed_step_leaves_neither_rows_nor_messages,
     sends_and_cancels_count_only_if_the_users_transaction_commits,
     a_handler_that_times_out_in_a_statement_is_rolled_back,
@@ -288,4 +289,17 @@ async fn a_handler_that_always_loses_its_connection_ends_as_a_dead_letter(store:
         .unwrap();
     node.until_idle().await.unwrap();
     assert_eq!(dead_faults(node.bus()).await, [[faults::STORE_UNAVAILABLE.id(); 11]]);
+}
+
+async fn a_step_that_outlasts_the_drain_is_rolled_back(store: TestStore) {
+    let lab = Lab::new();
+    let node = start(lab.app().drain_timeout(Duration::from_millis(10)), &store).await;
+    numbers(node.bus(), "create unique index once on effects (n)").await.unwrap();
+    node.bus().send(job(1, [Act::Write, Act::First(vec![Act::Wait(1)])])).await.unwrap();
+    lab.has_begun(1).await;
+    node.shutdown().await.unwrap();
+    // It needs the lock on the row that the first run wrote.
+    let next = start(lab.app(), &store).await;
+    next.until_idle().await.unwrap();
+    assert_eq!((effects(next.bus()).await, lab.order()), (vec![1], vec![1, 1]));
 }

@@ -66,3 +66,19 @@ async fn a_busy_sender_wakes_the_others() {
         begins_at_once(&lab, &nodes[0], n, job(n, [Act::Wait(1)])).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn work_that_nobody_announced_starts_within_the_poll_interval() {
+    use postroad_core::store::Messages;
+    use postroad_testkit::conformance::{keyed, letter, named};
+    let (lab, store, poll) = (Lab::new(), memory(), Duration::from_secs(1));
+    let _node = start_wired(lab.app().route::<Job>("q").poll_interval(poll), &store).await;
+    // However long it has been idle.
+    for (round, idle) in [(1, 5), (2, 600)] {
+        sleep(Duration::from_secs(idle)).await;
+        let body = r#"{"n":1,"acts":[]}"#;
+        store.send(&[letter(body), keyed("k", body)].map(|it| named("job", it)), None).await.unwrap();
+        sleep(poll + AT_ONCE).await;
+        assert_eq!(lab.order().len(), round * 2);
+    }
+}

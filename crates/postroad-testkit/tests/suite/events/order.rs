@@ -8,6 +8,7 @@ use tokio::task::JoinSet;
 
 use super::*;
 
+on_stores!([Sqlite, Postgres]: positions_and_versions_pass_2_to_the_32);
 on_stores!([Postgres]:
     with_sixteen_writers_each_reader_sees_every_committed_event_once_in_the_order_of_a_replay,
     a_transaction_that_commits_late_or_never_is_neither_skipped_nor_waited_for,
@@ -121,4 +122,18 @@ async fn the_order_goes_on_through_a_crash_of_the_newest_server() {
     })
     .await;
     assert_eq!(server.psql(&url, "select total from totals"), "4");
+}
+
+async fn positions_and_versions_pass_2_to_the_32(store: TestStore) {
+    let (bus, edge) = (sender(&store).await, (1_u64 << 32) - 2);
+    bus.append(added("a", [0])).await.unwrap();
+    bus.events().collect().await.unwrap();
+    let schema = if store.kind == Kind::Postgres { "postroad." } else { "postroad_" };
+    for change in [format!("events set position = {edge}, version"), "streams set version".into()] {
+        numbers(&bus, &format!("update {schema}{change} = {edge}")).await.unwrap();
+    }
+    assert_eq!(bus.append(added("a", 1..5).expect(edge)).await.unwrap().version, edge + 4);
+    let events = bus.events().after(edge - 1).collect().await.unwrap();
+    let places = events.iter().map(|event| (event.position(), event.version()));
+    assert!(places.eq((edge..edge + 5).map(|n| (Some(n), n))));
 }

@@ -6,6 +6,7 @@ use sqlx::Connection;
 use super::*;
 
 on_stores!([Memory, Sqlite, Postgres]:
+    each_limit_of_an_append_is_met_exactly,
     a_conflict_writes_nothing_to_any_stream,
     an_event_with_an_id_is_stored_once_for_good,
     reads_begin_at_a_place_and_end_at_a_time,
@@ -202,4 +203,17 @@ async fn an_append_in_the_users_transaction_counts_only_if_that_commits(store: T
         (stream(node.bus(), "a").await, totals(node.bus()).await, told(node.bus()).await),
         (vec![2, 4], vec![6], 2)
     );
+}
+
+async fn each_limit_of_an_append_is_met_exactly(store: TestStore) {
+    let bus = sender(&store).await;
+    bus.append(added(&"x".repeat(1_024), [1])).await.unwrap();
+    is_refused(bus.append(added(&"x".repeat(1_025), [1])).await, faults::OVER_LIMIT, "has 1025 bytes");
+    is_refused(bus.append(added("", [1])).await, faults::INVALID_MESSAGE, "is empty");
+    // The limit is for all streams together.
+    let of = |events| [added("a", 0..50_000), added("b", 50_000..events)];
+    for events in [100_001, 400_000] {
+        is_refused(bus.append_all(of(events)).await, faults::OVER_LIMIT, "at most 100000 events");
+    }
+    assert!(bus.append_all(of(100_000)).await.unwrap().iter().all(|appended| appended.version == 50_000));
 }

@@ -153,7 +153,7 @@ async fn a_member_on_its_way_to_another_store_is_cancelled_only_there(store: Tes
 
     let refused = member.cancel().await.unwrap_err();
     assert!(refused.is(faults::REPAIR_REFUSED) && refused.message().contains("cancel it there"), "{refused}");
-    bus.group("g").cancel().await.unwrap();
+    assert!(bus.group("g").cancel().await.unwrap_err().is_transient(), "it has done all that it could");
     assert!(member.status().await.unwrap().name.is_some_and(|name| name == "postroad.relay"));
     proxy.refuse(false);
     assert_eq!((ends.first().await, lab.order()), ([1, 0, 0, 1], vec![]));

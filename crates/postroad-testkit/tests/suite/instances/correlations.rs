@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::scripted::*;
 
+on_stores!([Postgres]: racing_batches_over_the_same_instances_never_deadlock_and_send_once);
 on_stores! { [Memory, Sqlite, Postgres]:
     a_correlation_is_a_tuple_of_a_header_and_a_field,
     one_order_number_in_two_tenants_is_two_sagas,
@@ -262,4 +263,29 @@ async fn an_answer_that_comes_at_once_finds_its_saga_by_a_second_correlation(sto
     for n in 1..=100 {
         assert_eq!(seen(bus, n).await, [n]);
     }
+}
+
+async fn racing_batches_over_the_same_instances_never_deadlock_and_send_once(store: TestStore) {
+    let lab = Lab::new();
+    let app = || app(&lab, deaf_saga().policy(eager().attempts(1).batch_size(8))).concurrency("lab/order", 4);
+    let nodes = [start(app(), &store).await, start(app(), &store).await];
+    let bus = nodes[0].bus();
+    // Four instances, in one order and then in the other.
+    let order_of = |n: i64| if n / 4 % 2 == 0 { n % 4 } else { 3 - n % 4 };
+    bus.publish_all((0..240).map(|n| open(order_of(n), n, [call(n)]))).await.unwrap();
+    nodes[0].until_idle().await.unwrap();
+    for order in 0..4 {
+        assert!(sorted(seen(bus, order).await).into_iter().eq((0..240).filter(|n| order_of(*n) == order)));
+    }
+    assert_eq!((sorted(lab.order()), dead(bus).await), (Vec::from_iter(0..240), vec![]));
+    for node in nodes {
+        node.shutdown().await.unwrap();
+    }
+    // Sessions report their counts as they end.
+    let db = crate::databases::shop::Db::existing(&store.url);
+    db.until_session(false, "application_name ^@ 'postroad:'").await;
+    assert_eq!(
+        db.number("select deadlocks from pg_stat_database where datname = current_database()").await,
+        0
+    );
 }

@@ -87,3 +87,28 @@ async fn background_work_does_not_multiply_with_nodes_or_definitions() {
     let (alone, crowd) = (calls_of_each(1, 1).await, calls_of_each(6, 20).await);
     assert!(crowd <= alone + alone / 10, "{alone} calls for one node, {crowd} for each of six");
 }
+
+#[tokio::test(start_paused = true)]
+async fn background_work_on_a_backlog_does_not_multiply_with_nodes_or_definitions() {
+    let calls = async |nodes: usize, definitions: usize, backlog: usize| {
+        let store = memory();
+        let (sender, _) = start_wired(App::new("sender").mode(postroad::Mode::SendOnly), &store).await;
+        // Nobody handles them, so all that they cost is their firing.
+        sender.bus().send_all((0..backlog).map(|_| job(0, []).queue("none").delay(DAY))).await.unwrap();
+        store.shift_clock((DAY * 2).as_micros() as i64).await.unwrap();
+        let app = (0..definitions)
+            .fold(App::new("lab"), |app, n| app.workflow(Workflow::new(format!("w{n}"), nothing)));
+        let members =
+            futures_util::future::join_all((0..nodes).map(|_| start_wired(app.clone(), &store))).await;
+        sleep(SECOND * 120).await;
+        assert_eq!(crate::engine::lab::depth(sender.bus(), "none").await.scheduled, 0);
+        let firings = |node: &postroad::Node| {
+            node.bus().metrics().value("postroad_store_call_duration_seconds", &[("operation", "fire")])
+        };
+        members.iter().map(|(node, _)| firings(node).unwrap() as usize).sum::<usize>()
+    };
+    // Each node polls for timers, and reads when any has fired. It is the firing of a backlog that must not multiply.
+    let alone = calls(1, 1, BACKLOG).await - calls(1, 1, 0).await;
+    let crowd = calls(6, 20, BACKLOG).await - calls(6, 20, 0).await;
+    assert!(crowd <= alone * 2, "the backlog cost one node {alone} firings, and six {crowd}");
+}

@@ -11,6 +11,7 @@ use crate::databases::shop::{Db, QUICK_BEAT};
 use crate::engine::lab::{Act, DAY, Lab, job, numbers, reports};
 
 on_stores!([Postgres]:
+    a_rebuild_that_was_cut_short_leaves_no_invalid_index,
     nodes_divide_half_of_what_the_server_allows,
     too_many_nodes_for_a_server_are_a_fault,
     a_server_that_is_out_of_connections_or_of_space_costs_no_attempt,
@@ -144,4 +145,21 @@ async fn the_stampede_clears_with_no_connection_refused(store: TestStore) {
     assert_eq!(figures["runs"][1]["governed"], false);
     let plot = std::fs::read_to_string(store.folder.path().join("plot.svg")).unwrap();
     assert_eq!(plot.matches("<polyline").count(), 6);
+}
+
+async fn a_rebuild_that_was_cut_short_leaves_no_invalid_index(store: TestStore) {
+    let db = Db::existing(&store.url);
+    let (bus, mut writer) = (db.bus().await, db.postgres().begin().await.unwrap());
+    sqlx::raw_sql("lock table postroad.seen in row exclusive mode").execute(&mut *writer).await.unwrap();
+    let (rebuilt, ()) = tokio::join!(db.try_sql("reindex index concurrently postroad.seen_until"), async {
+        let waits = "wait_event_type = 'Lock' and query ^@ 'reindex'";
+        db.until_session(true, waits).await;
+        let sessions = format!("pg_stat_activity where datname = current_database() and {waits}");
+        db.sql(&format!("select pg_cancel_backend(pid) from {sessions}")).await;
+    });
+    writer.rollback().await.unwrap();
+    let invalid = "select count(*) from pg_index where not indisvalid";
+    assert!(rebuilt.is_err() && db.number(invalid).await == 1);
+    assert_eq!(bus.store().rebuild_index(1 << 30).await.unwrap(), None);
+    assert_eq!(db.number(invalid).await, 0);
 }

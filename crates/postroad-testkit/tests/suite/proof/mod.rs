@@ -3,5 +3,7 @@
 mod model;
 mod parsers;
 mod simulation;
+#[cfg(target_os = "linux")]
+mod soak;
 #[cfg(unix)]
 mod verify;

@@ -8,6 +8,7 @@ use super::*;
 use crate::tenants::start_with_two;
 
 on_stores!([Memory, Sqlite, Postgres]:
+    a_unique_message_that_is_recovered_runs_beside_its_twin_and_holds_up_no_other,
     one_waits_for_each_value_with_the_first_body_or_the_latest,
     a_send_while_its_twin_runs_or_waits_for_a_retry_gets_a_run_of_its_own,
     a_twin_that_is_gone_swallows_nothing,
@@ -152,5 +153,24 @@ async fn twins_meet_in_the_store_that_they_are_relayed_to(store: TestStore) {
     transaction.commit(NodeId(0), &[]).await.unwrap();
     node.until_idle().await.unwrap();
     assert!(lab.order().is_empty() && a.message(first.id).run_now().await.unwrap());
+    lab.has_begun(3).await;
+}
+
+async fn a_unique_message_that_is_recovered_runs_beside_its_twin_and_holds_up_no_other(store: TestStore) {
+    let lab = Lab::new();
+    let app = lab.app().mode(postroad::Mode::Solo);
+    let node = start(app.clone(), &store).await;
+    let (handle, stuck) = (node.bus().store().clone(), |n| job(n, [Act::First(vec![Act::Wait(1)])]));
+    node.bus().send_all([stuck(0), stuck(1).unique("u"), stuck(2)]).await.unwrap();
+    eventually("all three are running", async || lab.order().len() == 3).await;
+    assert!(!node.bus().send(job(3, []).unique("u").delay(DAY)).await.unwrap().duplicate);
+    node.crash().await;
+    handle.close().await;
+
+    let node = start(app, &store).await;
+    node.until_idle().await.unwrap();
+    assert_eq!(sorted(lab.order()), [0, 0, 1, 1, 2, 2]);
+    assert!(node.bus().send(job(4, []).unique("u")).await.unwrap().duplicate);
+    shift_clock(node.bus(), DAY * 2).await;
     lab.has_begun(3).await;
 }

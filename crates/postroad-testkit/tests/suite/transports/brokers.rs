@@ -37,6 +37,7 @@ on_brokers! {
     a_reply_to_a_subject_with_no_stream_fails_alone: Nats;
     a_topic_with_no_subscription_is_waited_for_and_one_id_reaches_two_queues: Aws;
     a_wildcard_that_no_one_stream_covers_is_refused: Nats;
+    shutdown_ends_though_the_broker_has_gone_silent: RabbitMq Nats Redis Mqtt Aws;
     idleness_is_no_fault: RabbitMq Nats Redis Mqtt Aws;
 }
 
@@ -317,4 +318,18 @@ async fn redis_gets_nothing_while_it_would_lose_that_at_a_restart_and_then_keeps
     publish(&broker.url("kept").into(), &[Frame::new("1"), Frame::new("2")]).await;
     tokio::task::block_in_place(|| (broker.kill(), broker.revive()));
     assert_eq!(ask(&broker, "xlen kept").unwrap().trim(), "2");
+}
+
+async fn shutdown_ends_though_the_broker_has_gone_silent(broker: &Broker, name: &str) {
+    let (far, proxy) = (Far::new(), Proxy::start(broker.port()));
+    // Longer than the test's patience, so that only the drain's deadline can end it.
+    let endpoint = Endpoint::new(broker.url_at(proxy.port(), name)).timeout(AGES);
+    let app = far.app().relay(Relay::queue("out", endpoint.clone())).listen(Listener::new("in", endpoint));
+    let node = app.drain_timeout(SECOND).start("memory://").await.unwrap();
+    node.until_drained().await.unwrap();
+    node.bus().send(note("k", 0)).await.unwrap();
+    far.has([0]).await;
+    proxy.refuse(true);
+    proxy.silence();
+    node.shutdown().await.unwrap();
 }
