@@ -19,7 +19,7 @@ use crate::governor::Governor;
 use crate::latest::Latest;
 use crate::limits::Permits;
 use crate::node::{Running, Sweeper, watched};
-use crate::telemetry::{Vigil, sending};
+use crate::telemetry::{Phase, Vigil, sending};
 use crate::tenants::{Directory, Site, destined_for, relay};
 use crate::testing::Probe;
 use crate::wiring::Wiring;
@@ -279,6 +279,11 @@ impl Context {
                 .observe(started.elapsed());
         }
         result
+    }
+
+    /// Whether its process only sends or inspects.
+    pub fn has_no_node(&self) -> bool {
+        matches!(*lock(&self.vigil.phase), Phase::NoNode | Phase::SendOnly)
     }
 
     fn noted<T>(&self, writes: bool, result: Result<T>) -> Result<T> {

@@ -33,6 +33,7 @@ mod wiring;
 pub use agents::{Agent, Fenced, Lease, LeaseGuard};
 pub use app::{App, Mode};
 pub use bus::{Bus, Connection, Within};
+#[doc(hidden)]
 pub use events::rewritten_segment;
 pub use events::{Aggregate, Append, Appended, Archive, Archived, Decision, Event, EventReader, Folded};
 pub use governor::Breaker;

@@ -167,20 +167,12 @@ impl MessageHandle {
                 return Ok(Cancellation::NotFound);
             }
             self.refuse_an_instances(&copies)?;
-            if copies
-                .iter()
-                .all(|(shelf, entry)| *shelf == Shelf::Queued && relay::is_parcel(&entry.message.address))
-            {
-                let store = copies[0].1.message.key.as_deref().unwrap_or_default();
-                let why = format!(
-                    "is on its way to the store {store:?}, and may be there already: cancel it there"
-                );
-                return Err(faults::REPAIR_REFUSED.error(format!("the message {} {why}", self.id)));
-            }
             let withdraw = context.store.withdraw(Pick::Message(self.id), i32::MAX as usize);
             let Withdrawn { removed, marked } = context.guard(true, withdraw).await?;
             context.monitor.count(Counter::Withdrawn, removed + marked);
             context.wake_all(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS);
+            // Only now, since it may have been forwarded meanwhile.
+            self.refuse_a_parcel(&context.guard(false, context.store.locate(&[self.id])).await?)?;
             let asked_before =
                 copies.iter().any(|(shelf, entry)| *shelf == Shelf::Queued && entry.message.is_withdrawn());
             Ok(match (marked > 0 || asked_before, removed > 0) {
@@ -190,6 +182,19 @@ impl MessageHandle {
             })
         };
         cancelled.await.map_err(|error| self.bus.counted(error))
+    }
+
+    /// The store leaves those alone.
+    fn refuse_a_parcel(&self, copies: &[(Shelf, Entry)]) -> Result<()> {
+        let parcel = copies
+            .iter()
+            .find(|(shelf, entry)| *shelf == Shelf::Queued && relay::is_parcel(&entry.message.address));
+        parcel.map_or(Ok(()), |(_, entry)| {
+            let store = entry.message.key.as_deref().unwrap_or_default();
+            let why =
+                format!("is on its way to the store {store:?}, and may be there already: cancel it there");
+            Err(faults::REPAIR_REFUSED.error(format!("the message {} {why}", self.id)))
+        })
     }
 
     /// Ends its delay, or its wait for a retry. Limits still hold. Returns what [`Self::reschedule`] does.

@@ -21,6 +21,8 @@ pub struct Keys(Option<Arc<Wanted>>);
 struct Wanted {
     tenant: Option<String>,
     slots: BTreeMap<String, Slot>,
+    /// The subjects that the texts say have been erased.
+    blank: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -48,6 +50,9 @@ impl Keys {
     /// Adds those of another text of the same tenant.
     pub fn want(&mut self, tenant: Option<&str>, text: &[u8]) {
         token::stored_subjects(text).for_each(|name| self.add(tenant, name));
+        if let Some(wanted) = &mut self.0 {
+            token::blank_subjects(text).for_each(|name| Arc::make_mut(wanted).blank.push(name));
+        }
     }
 
     /// Those for sealing the drafts in a text.
@@ -68,7 +73,8 @@ impl Keys {
     }
 
     fn add(&mut self, tenant: Option<&str>, name: String) {
-        let new = || Arc::new(Wanted { tenant: tenant.map(Into::into), slots: BTreeMap::new() });
+        let new =
+            || Arc::new(Wanted { tenant: tenant.map(Into::into), slots: BTreeMap::new(), blank: Vec::new() });
         Arc::make_mut(self.0.get_or_insert_with(new)).slots.entry(name).or_insert(Slot::Unknown);
     }
 
@@ -86,10 +92,17 @@ impl Keys {
 
     /// Its tenant, and each subject's name and slot.
     pub(crate) fn slots(&mut self) -> impl Iterator<Item = (Option<&str>, &str, &mut Slot)> {
-        self.0.iter_mut().map(Arc::make_mut).flat_map(|Wanted { tenant, slots }| {
+        self.0.iter_mut().map(Arc::make_mut).flat_map(|Wanted { tenant, slots, .. }| {
             let tenant = tenant.as_deref();
             slots.iter_mut().map(move |(name, slot)| (tenant, &**name, slot))
         })
+    }
+
+    /// The subjects that a text says have been erased, and whose keys it has. Either the text has been cut short, or
+    /// its writer has heard of the erasure first.
+    pub(crate) fn disputed(&self) -> impl Iterator<Item = &String> {
+        let has_key = |name: &&String| matches!(self.slot(name), Slot::Known(cell) if !cell.is_erased());
+        self.0.iter().flat_map(|wanted| &wanted.blank).filter(has_key)
     }
 
     fn subject(&self, name: &str) -> Subject {
@@ -169,7 +182,7 @@ impl Keys {
             } {
                 let opened =
                     self.open(token).and_then(|(name, plain)| plain.ok_or_else(|| self.is_gone(&name)));
-                plain = Some(opened.inspect_err(scope::note)?);
+                scope::decrypted(plain.insert(opened.inspect_err(scope::note)?));
             }
             let (content_type, text) = plain.as_ref().map_or((content_type, body), |plain| parts(plain));
             count = if self.is_empty() { 0 } else { fields(text).count() };

@@ -20,6 +20,8 @@ thread_local! {
 pub struct Reading {
     /// That of each stored field that was read.
     pub subjects: Vec<String>,
+    /// The subjects of the blank tokens inside what has been decrypted, which nobody can have cut short.
+    erased: Vec<String>,
     /// How many the text has.
     fields: usize,
     /// The first. It counts even if the type that met it has fallen back on a default.
@@ -80,6 +82,13 @@ pub fn note(error: &Error) {
     });
 }
 
+/// Tells the present scope of the plaintext of a whole body.
+pub(crate) fn decrypted(plain: &[u8]) {
+    READING.with_borrow_mut(|scope| {
+        scope.iter_mut().for_each(|(_, reading)| reading.erased.extend(token::blank_subjects(plain)))
+    });
+}
+
 /// A field's subject, and its JSON unless that has been erased.
 pub fn read_field(text: &str) -> Result<(String, Option<Secret>), Error> {
     let opened = READING.with_borrow_mut(|scope| {
@@ -87,7 +96,13 @@ pub fn read_field(text: &str) -> Result<(String, Option<Secret>), Error> {
             faults::STILL_ENCRYPTED
                 .error("only Postroad can deserialize a protected field, since that takes a key")
         })?;
-        let (subject, plain) = keys.open(text)?;
+        let blank =
+            Token::split(text).filter(|token| token.data.is_empty()).and_then(|token| token.subject());
+        let (subject, plain) = match blank.filter(|subject| reading.erased.contains(subject)) {
+            Some(subject) => (subject, None),
+            None => keys.open(text)?,
+        };
+        reading.erased.extend(plain.iter().flat_map(|plain| token::blank_subjects(plain)));
         if Token::split(text).is_some_and(|token| token.kind == Kind::Stored) {
             reading.subjects.push(subject.clone());
         }

@@ -143,6 +143,15 @@ pub(crate) fn stored_subjects(text: &[u8]) -> impl Iterator<Item = String> {
     FINDER.find_iter(text).filter_map(header).flat_map(|(header, _)| header.split('~').filter_map(name))
 }
 
+/// The subjects of the stored tokens in a text that have no data.
+pub(crate) fn blank_subjects(text: &[u8]) -> impl Iterator<Item = String> {
+    FINDER.find_iter(text).filter_map(|at| {
+        let (header, rest) = word(&text[at + STORED.len()..])?;
+        let first = rest.strip_prefix(b".")?.get(..1).unwrap_or_default();
+        word(first)?.0.is_empty().then(|| name(header.split('~').next()?))?
+    })
+}
+
 fn name(encoded: &str) -> Option<String> {
     String::from_utf8(decode(encoded)?)
         .ok()

@@ -114,10 +114,16 @@ impl Vault {
     pub fn fill_cached<'k>(&self, all: impl IntoIterator<Item = &'k mut Keys>) -> bool {
         let cache = lock(&self.cache);
         let (is_trusted, mut is_whole) = (cache.is_trusted(), true);
-        for (tenant, name, slot) in all.into_iter().flat_map(Keys::slots) {
-            *slot =
-                cache.get(tenant, name).filter(|_| is_trusted).cloned().map_or(Slot::Unknown, Slot::Known);
-            is_whole &= matches!(slot, Slot::Known(_));
+        for keys in all {
+            for (tenant, name, slot) in keys.slots() {
+                *slot = cache
+                    .get(tenant, name)
+                    .filter(|_| is_trusted)
+                    .cloned()
+                    .map_or(Slot::Unknown, Slot::Known);
+                is_whole &= matches!(slot, Slot::Known(_));
+            }
+            is_whole &= keys.disputed().next().is_none();
         }
         is_whole
     }
@@ -160,6 +166,14 @@ impl Vault {
                 Ok(found) => found.get(subject).cloned().unwrap_or(Slot::Unknown),
                 Err(error) => Slot::failed(error),
             };
+        }
+        if all.iter().any(|keys| keys.disputed().next().is_some())
+            && let Err(error) = Box::pin(self.look_again(Duration::ZERO)).await.map_err(unavailable)
+        {
+            for keys in all {
+                let disputed = BTreeSet::from_iter(keys.disputed().cloned());
+                keys.slots().filter(|it| disputed.contains(it.1)).for_each(|it| *it.2 = Slot::failed(&error));
+            }
         }
     }
 

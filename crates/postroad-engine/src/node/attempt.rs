@@ -93,8 +93,11 @@ impl Worker {
             if delivery.stored.size > limits::INLINE_BYTES && self.context.probe.is_none() {
                 (delivery.stored.payload, delivery.meta) = (None, Meta::default());
             }
-            // No data key is kept for longer than its step.
-            Job { ticket, delivery: Delivery { keys: Default::default(), ..delivery } }
+            // No data key is kept for longer than its step, but for a harness, which shows what was handled.
+            if self.context.probe.is_none() {
+                delivery.keys = Default::default();
+            }
+            Job { ticket, delivery }
         };
         (tickets.into_iter().zip(deliveries).map(job).collect(), verdict)
     }

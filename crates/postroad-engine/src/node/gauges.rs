@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use postroad_core::metrics::Reading;
 use postroad_core::store::{Depth, Headcount, PARCEL};
-use postroad_core::{Gauge, Result, faults, lock};
+use postroad_core::{Gauge, Result, faults};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::upkeep::job;
 use crate::context::Context;
-use crate::telemetry::Phase;
 use crate::tenants::{LONGEST_REST, Site};
 use crate::{ProjectionStatus, projections};
 
@@ -56,8 +55,7 @@ pub(super) fn forget(main: &Context) {
 
 /// In a process with no node, reads every store that is due. However many ask, there is one sweep a period.
 pub(crate) async fn read_gauges(main: &Arc<Context>) {
-    let has_none = matches!(*lock(&main.vigil.phase), Phase::NoNode | Phase::SendOnly);
-    let Some(period) = main.wiring.settings.gauge_period.filter(|_| has_none) else { return };
+    let Some(period) = main.wiring.settings.gauge_period.filter(|_| main.has_no_node()) else { return };
     let swept = async {
         let (mut sweeper, main) = (main.sweeper.clone().lock_owned().await, main.clone());
         if sweeper.asked.is_some_and(|asked| asked.elapsed() < period) {

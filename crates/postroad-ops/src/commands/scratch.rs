@@ -31,6 +31,10 @@ pub(super) async fn sql(store: &SharedStore, sql: &str) -> Result<Option<i64>, B
     Ok(number)
 }
 
+/// The parameters of a PostgreSQL URL that a proxy changes.
+#[cfg(feature = "postgres")]
+pub(super) const ADDRESS: [&str; 5] = ["host", "hostaddr", "port", "sslmode", "ssl-mode"];
+
 /// The same PostgreSQL store, reached through a proxy on a loopback port.
 #[cfg(feature = "postgres")]
 pub(super) fn through(options: &StoreOptions, port: u16, sslmode: &str) -> Result<StoreOptions, BoxError> {
@@ -38,7 +42,7 @@ pub(super) fn through(options: &StoreOptions, port: u16, sslmode: &str) -> Resul
     let mut url = url::Url::parse(base)?;
     url.set_host(Some("127.0.0.1"))?;
     url.set_port(Some(port)).map_err(|()| "the URL can have no port")?;
-    parameters.retain(|(key, _)| !["host", "hostaddr", "port", "sslmode", "ssl-mode"].contains(&&**key));
+    parameters.retain(|(key, _)| !ADDRESS.contains(&&**key));
     parameters.push(("sslmode".into(), sslmode.into()));
     Ok(options.at(url.as_str(), &parameters))
 }

@@ -31,7 +31,7 @@ pub(super) struct Books {
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
-    faults: u64,
+    pub faults: u64,
     transfers: u64,
     steps: u64,
     lost: u64,
@@ -51,6 +51,17 @@ impl Report {
             Some(
                 "the database lost commits, as after a restore, with asynchronous replicas, or without fsync",
             )
+        } else {
+            None
+        }
+    }
+
+    /// Why a run that has found nothing is still no pass.
+    pub fn shortfall(&self, faults: Option<u64>) -> Option<&'static str> {
+        if self.transfers == 0 {
+            Some("it ended before the first transfer, so nothing was tested")
+        } else if Some(self.faults) < faults {
+            Some("it was stopped before it had had as many faults as were asked for")
         } else {
             None
         }
@@ -132,10 +143,12 @@ impl Books {
 
     /// Until it is known what is `stranded`, nothing counts as lost.
     pub async fn report(&self, bus: &Bus, run: &Run, stranded: Option<u64>) -> Result<Report> {
-        const LEGS: &str = "select distinct transfer, leg from @entries join @transfers using (transfer)";
+        const LEGS: &str =
+            "select distinct transfer, leg, cents from @entries join @transfers using (transfer)";
         let unfinished = format!(
             "select (select count(*) from @transfers)
-                  - (select count(*) from (select 1 from ({LEGS}) legs group by transfer having count(*) = 3) whole)"
+                  - (select count(*) from (select 1 from ({LEGS}) legs group by transfer
+                                           having count(*) = 3 and sum(cents) = 0) whole)"
         );
         let duplicated =
             format!("select (select count(*) from @entries) - (select count(*) from ({LEGS}) legs)");

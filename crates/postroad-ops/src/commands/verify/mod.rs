@@ -17,6 +17,7 @@ use postroad_core::store::StoreKind;
 use postroad_core::{BoxError, Entropy, Monitor};
 use postroad_engine::Bus;
 use postroad_stores::{Scratch, StoreOptions};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -91,6 +92,19 @@ async fn insist<T, F: Future<Output = Result<T>>>(patience: Duration, call: impl
     }
 }
 
+/// Ctrl-C, SIGTERM, or the loss of its terminal. It listens from when it is called.
+fn interruption() -> console::Result<impl Future<Output = ()>> {
+    let hangup = signal(SignalKind::hangup())
+        .map_err(|error| Stop::Failed(format!("cannot listen for signals: {error}")));
+    let (stop, mut hangup) = (console::stop_signal()?, hangup?);
+    Ok(async move {
+        tokio::select! {
+            () = stop => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}
+
 /// So that a run takes little of a server that has other work.
 fn modest(store: StoreOptions) -> StoreOptions {
     store.without_keys().max_connections(8).deadline(DEADLINE)
@@ -108,7 +122,7 @@ impl Verify {
         {
             return Err(Stop::Usage("--duration must be above zero, and --every from 100ms to 1h".into()));
         }
-        let (stop, scratch) = (console::stop_signal()?, Scratch::beside(&store)?);
+        let (stop, scratch) = (interruption()?, Scratch::beside(&store)?);
         let log = self.log.as_deref().map(victims::open_log).transpose().map_err(failed)?;
         let bus = Bus::connect(scratch.options().clone()).await?;
         console::say(format!("verifying in {}, which is removed afterwards", scratch.options()));
@@ -124,7 +138,10 @@ impl Verify {
         } else {
             console::print(&report)?
         }
-        report.verdict().map_or(Ok(()), |why| Err(Stop::Failed(why.into())))
+        if report.faults == 0 {
+            console::say("warning: there was no fault, so give it longer, or lower --every");
+        }
+        report.verdict().or(report.shortfall(self.faults)).map_or(Ok(()), |why| Err(Stop::Failed(why.into())))
     }
 
     async fn in_scratch(
@@ -153,7 +170,12 @@ impl Verify {
                 tellers::work(&run, &books, &tellers),
                 self.watch(&run, &books, bus, stop)
             )?;
-            settle(&books, bus, &mut victims).await
+            let impatience = console::stop_signal().map_err(|_| "cannot listen for signals")?;
+            console::say("waiting for the work to end: Ctrl-C gives up");
+            tokio::select! {
+                stranded = settle(&books, bus, &mut victims) => stranded,
+                () = impatience => Err("it was stopped before the work had ended, so there is no result".into()),
+            }
         };
         let stranded = ended.await;
         tellers.close().await;

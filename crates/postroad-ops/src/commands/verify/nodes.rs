@@ -12,12 +12,12 @@ use tokio::time::sleep;
 use super::books::Books;
 use super::{GLANCE, Result, bank, proxy};
 
-/// The name of the scratch store, and on PostgreSQL the port of the node's proxy.
+/// The name of the scratch store, and on PostgreSQL the address of the node's proxy.
 const ORDERS: &str = "POSTROAD_VERIFY_NODE";
 
-pub(super) fn start(scratch: &str, port: Option<u16>, log: Option<&File>) -> Result<Child> {
+pub(super) fn start(scratch: &str, proxy: &str, log: Option<&File>) -> Result<Child> {
     let mut command = Command::new(env::current_exe()?);
-    command.args(env::args_os().skip(1)).env(ORDERS, format!("{scratch} {}", port.unwrap_or(0)));
+    command.args(env::args_os().skip(1)).env(ORDERS, format!("{scratch} {proxy}"));
     // In a group of its own Ctrl-C does not reach it, and it gets SIGHUP if it is paused when this process dies.
     command.process_group(0).kill_on_drop(true).stdin(Stdio::piped()).stdout(Stdio::null());
     command.stderr(log.map(File::try_clone).transpose()?.map_or_else(Stdio::null, Stdio::from));
@@ -31,10 +31,10 @@ pub(super) fn orders() -> Option<String> {
 
 /// Runs the node, until the process that has started it is gone.
 pub(super) async fn serve(store: &StoreOptions, orders: &str) -> Result {
-    let (name, port) =
+    let (name, address) =
         orders.split_once(' ').ok_or_else(|| format!("{ORDERS} is for `verify` alone: unset it"))?;
     let scratch = Scratch::named(store, name.into())?;
-    let options = proxy::through(scratch.options(), port.parse()?)?.migrate(false);
+    let options = proxy::through(scratch.options(), address)?.migrate(false);
     std::thread::Builder::new().spawn(|| {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
         std::process::exit(0)

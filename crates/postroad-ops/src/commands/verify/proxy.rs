@@ -1,19 +1,25 @@
 //! The way from one process to PostgreSQL, which can be broken. It reads nothing, so TLS passes through it.
 
+use std::fs::Permissions;
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use postroad_core::Entropy;
 use postroad_stores::StoreOptions;
+use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream, UnixStream};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio_util::either::Either;
 
 use super::Result;
 
 /// While answers are being lost, one in so many is.
 const LOSS: u64 = 6;
+/// What the name of its own Unix socket ends in.
+const SOCKET_PORT: u16 = 5432;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -34,9 +40,11 @@ enum Server {
 }
 
 pub(super) struct Proxy {
-    pub port: u16,
+    /// A loopback port, or the folder of a Unix socket.
+    pub address: String,
     pub state: watch::Sender<State>,
     _accepting: JoinSet<()>,
+    _folder: Option<TempDir>,
 }
 
 /// Where a store's server is, and how much of TLS can be had through a proxy: all but the check of its name.
@@ -48,8 +56,7 @@ fn server(store: &StoreOptions) -> Result<Option<(Server, &'static str)>> {
     }
     let (base, parameters) = store.parts();
     let mut url = url::Url::parse(base)?;
-    let is_address =
-        |(key, _): &&(String, String)| ["host", "hostaddr", "port", "sslmode", "ssl-mode"].contains(&&**key);
+    let is_address = |(key, _): &&(String, String)| crate::commands::scratch::ADDRESS.contains(&&**key);
     url.query_pairs_mut().extend_pairs(parameters.iter().filter(is_address));
     let options: PgConnectOptions = url.as_str().parse()?;
     let (host, port) = (options.get_host(), options.get_port());
@@ -71,49 +78,79 @@ fn server(_: &StoreOptions) -> Result<Option<(Server, &'static str)>> {
     Ok(None)
 }
 
-/// The same store through the proxy on this port, unless it has no server.
+/// The same store through the proxy at this address, unless it has no server.
 #[cfg_attr(not(feature = "postgres"), expect(unused_variables))]
-pub(super) fn through(store: &StoreOptions, port: u16) -> Result<StoreOptions> {
+pub(super) fn through(store: &StoreOptions, address: &str) -> Result<StoreOptions> {
     #[cfg(feature = "postgres")]
-    if let Some((_, sslmode)) = server(store)? {
-        return crate::commands::scratch::through(store, port, sslmode);
+    if let Some((server, sslmode)) = server(store)? {
+        let through = |port| crate::commands::scratch::through(store, port, sslmode);
+        if let Server::Tcp(..) = server {
+            return through(address.parse()?);
+        }
+        let options = through(SOCKET_PORT)?;
+        let (base, mut parameters) = options.parts();
+        parameters.push(("host".into(), address.into()));
+        return Ok(options.at(base, &parameters));
     }
     Ok(store.clone())
+}
+
+type Stream = Either<TcpStream, UnixStream>;
+
+fn prompt(stream: TcpStream) -> io::Result<Stream> {
+    stream.set_nodelay(true).map(|()| Either::Left(stream))
 }
 
 impl Proxy {
     /// `None` if the store has no server.
     pub async fn start(store: &StoreOptions) -> Result<Option<Self>> {
-        let Some((server, _)) = server(store)? else { return Ok(None) };
-        let (listener, (state, watched)) =
-            (TcpListener::bind("127.0.0.1:0").await?, watch::channel(State::Sound));
-        let (port, mut accepting) = (listener.local_addr()?.port(), JoinSet::new());
+        let (listener, address, folder, server) = match server(store)? {
+            None => return Ok(None),
+            Some((server @ Server::Tcp(..), _)) => {
+                let listener = TcpListener::bind("127.0.0.1:0").await?;
+                let port = listener.local_addr()?.port();
+                (Either::Left(listener), port.to_string(), None, server)
+            }
+            // The server may take whoever comes for this process's user, so nobody else may come.
+            Some((server @ Server::Socket(_), _)) => {
+                let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir()?;
+                let address = folder.path().display().to_string();
+                let listener =
+                    UnixListener::bind(format!("{address}/.s.PGSQL.{SOCKET_PORT}")).map_err(|error| {
+                        format!("cannot listen in {address}, so set TMPDIR to another folder: {error}")
+                    })?;
+                (Either::Right(listener), address, Some(folder), server)
+            }
+        };
+        let ((state, watched), mut accepting) = (watch::channel(State::Sound), JoinSet::new());
         accepting.spawn(async move {
             let mut connections = JoinSet::new();
             loop {
-                match listener.accept().await {
-                    Ok((client, _)) => _ = connections.spawn(serve(client, server.clone(), watched.clone())),
+                let accepted = match &listener {
+                    Either::Left(listener) => listener.accept().await.and_then(|(client, _)| prompt(client)),
+                    Either::Right(listener) => {
+                        listener.accept().await.map(|(client, _)| Either::Right(client))
+                    }
+                };
+                match accepted {
+                    Ok(client) => _ = connections.spawn(serve(client, server.clone(), watched.clone())),
                     Err(_) => tokio::time::sleep(super::GLANCE).await,
                 }
                 while connections.try_join_next().is_some() {}
             }
         });
-        Ok(Some(Self { port, state, _accepting: accepting }))
+        Ok(Some(Self { address, state, _accepting: accepting, _folder: folder }))
     }
 }
 
-async fn serve(client: TcpStream, server: Server, state: watch::Receiver<State>) -> io::Result<()> {
-    client.set_nodelay(true)?;
+async fn serve(client: Stream, server: Server, state: watch::Receiver<State>) -> io::Result<()> {
     let mut cut = state.clone();
     let carried = async {
-        match server {
-            Server::Socket(path) => carry(client, UnixStream::connect(path).await?, state).await,
-            Server::Tcp(host, port) => {
-                let server = TcpStream::connect((host, port)).await?;
-                server.set_nodelay(true)?;
-                carry(client, server, state).await
-            }
-        }
+        let server = match server {
+            Server::Socket(path) => Either::Right(UnixStream::connect(path).await?),
+            Server::Tcp(host, port) => prompt(TcpStream::connect((host, port)).await?)?,
+        };
+        carry(client, server, state).await
     };
     tokio::select! {
         biased;
@@ -122,12 +159,9 @@ async fn serve(client: TcpStream, server: Server, state: watch::Receiver<State>)
     }
 }
 
-async fn carry(
-    mut client: TcpStream,
-    server: impl AsyncRead + AsyncWrite,
-    state: watch::Receiver<State>,
-) -> io::Result<()> {
-    let ((from_client, to_client), (from_server, to_server)) = (client.split(), tokio::io::split(server));
+async fn carry(client: Stream, server: Stream, state: watch::Receiver<State>) -> io::Result<()> {
+    let ((from_client, to_client), (from_server, to_server)) =
+        (tokio::io::split(client), tokio::io::split(server));
     tokio::select! {
         ended = pass(from_client, to_server, state.clone(), false) => ended,
         ended = pass(from_server, to_client, state, true) => ended,

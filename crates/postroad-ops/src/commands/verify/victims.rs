@@ -48,16 +48,16 @@ impl Victim {
     /// They are none if the store has no server. Also returns how they reach the store.
     pub async fn tellers(scratch: &Scratch, log: Option<&File>) -> Result<(Option<Self>, StoreOptions)> {
         let tellers = Self::new("the tellers".into(), scratch, log).await?;
-        let options = proxy::through(scratch.options(), tellers.port().unwrap_or(0))?;
+        let options = proxy::through(scratch.options(), tellers.address())?;
         Ok((Some(tellers).filter(|it| it.proxy.is_some()), options))
     }
 
-    fn port(&self) -> Option<u16> {
-        self.proxy.as_ref().map(|proxy| proxy.port)
+    fn address(&self) -> &str {
+        self.proxy.as_ref().map_or("", |proxy| &proxy.address)
     }
 
     fn start(&mut self) -> Result {
-        self.process = Some(nodes::start(&self.scratch, self.port(), self.log.as_ref())?);
+        self.process = Some(nodes::start(&self.scratch, self.address(), self.log.as_ref())?);
         Ok(())
     }
 

@@ -234,3 +234,31 @@ async fn a_step_that_times_out_during_begin_gives_no_one_its_connection() {
     assert_eq!(db.sql("select type from effects order by position").await, "job,follow-up");
     db.until_session(false, "state = 'idle in transaction' and application_name ^@ 'postroad:'").await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_sender_whose_users_transactions_commit_reports_no_outage() {
+    let Some(db) = Db::shared().await else { return };
+    let proxy = Proxy::start(db.server().port());
+    let sender = shop()
+        .mode(postroad::Mode::SendOnly)
+        .heartbeat(QUICK_BEAT, DAY)
+        .start(proxy.url(&db.url))
+        .await
+        .unwrap();
+    proxy.refuse(true);
+    proxy.cut();
+    let failures = || {
+        sender
+            .bus()
+            .metrics()
+            .value("postroad_store_call_duration_seconds", &[("result", "store-unavailable")])
+    };
+    eventually("its own calls have failed for longer than an outage takes", async || {
+        let mut transaction = db.postgres().begin().await.unwrap();
+        sender.bus().within(&mut transaction).send(Job(0)).await.unwrap();
+        transaction.commit().await.unwrap();
+        failures() >= Some(4.0)
+    })
+    .await;
+    assert_eq!(seen(&sender, faults::STORE_OUTAGE), 0);
+}

@@ -15,6 +15,7 @@ on_stores!([Memory, Sqlite, Postgres]:
 );
 on_stores!([Memory]:
     what_a_running_step_writes_of_an_erased_subject_is_stored_as_erased,
+    a_node_that_still_has_the_key_reads_what_was_stored_as_erased,
     a_workflow_whose_input_is_erased_is_parked_and_can_be_cancelled,
     a_snapshot_of_several_subjects_goes_with_any_of_them,
 );
@@ -162,6 +163,26 @@ async fn what_a_running_step_writes_of_an_erased_subject_is_stored_as_erased(sto
     gate.send_replace(2);
     node.until_idle().await.unwrap();
     assert_eq!((clinic.read(), node.bus().metrics().faults(faults::SUBJECT_ERASED)), (vec!["-".into()], 1));
+}
+
+async fn a_node_that_still_has_the_key_reads_what_was_stored_as_erased(store: TestStore) {
+    #[derive(Serialize, Deserialize, Message)]
+    #[message(name = "forwarded", queue = "clinic")]
+    struct Forwarded(Text);
+    async fn read(clinic: &Clinic, Forwarded(email): Forwarded, step: &mut Step) -> Result {
+        clinic.sign(Signed { who: String::new(), email }, step).await.map(drop)
+    }
+    let (clinic, bus) = (Clinic::new(), sender(&store).await);
+    let node = start(clinic.app().handle_with(clinic.clone(), read), &store).await;
+    for (who, is_inside_another) in [("ada", false), ("bob", true)] {
+        node.bus().request::<Text>(signed(who, "a"), AGES).await.unwrap();
+        bus.subject(who).erase("").await.unwrap();
+        let passed_on = Outgoing::new(&Signed { who: who.into(), email: Text::erased(who) });
+        let beside = Outgoing::new(&Forwarded(Text::erased(who))).encrypt("cyd");
+        bus.send(if is_inside_another { beside } else { passed_on }).await.unwrap();
+        node.until_idle().await.unwrap();
+    }
+    assert_eq!(clinic.read(), ["-", "-", "a", "a"], "{:?}", dead(&bus).await);
 }
 
 async fn a_workflow_whose_input_is_erased_is_parked_and_can_be_cancelled(store: TestStore) {

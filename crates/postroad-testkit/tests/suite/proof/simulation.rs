@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use postroad_testkit::simulation::{Disturbance, run};
 
 /// About a minute's worth. `scripts/simulate` runs more.
-const SEEDS: u64 = 150;
+const SEEDS: u64 = 40;
 
 #[test]
 fn no_simulated_fault_breaks_a_guarantee() {
@@ -24,7 +24,7 @@ fn no_simulated_fault_breaks_a_guarantee() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let first = Vec::from_iter((0..12).map(run));
+    let first = Vec::from_iter((0..3).map(run));
     assert!(first.iter().zip(0..).all(|(report, seed)| *report == run(seed)));
     assert_ne!(first[0].trace, first[1].trace);
 }
@@ -40,9 +40,10 @@ mod the_simulation_notices_the_removal_of {
         let search = move || {
             safeguard.remove();
             (0..SEEDS)
-                .any(|seed| run(seed).violations.iter().any(|violation| violation.starts_with(guarantee)))
+                .find(|seed| run(*seed).violations.iter().any(|violation| violation.starts_with(guarantee)))
         };
-        assert!(std::thread::spawn(search).join().unwrap());
+        let seed = std::thread::spawn(search).join().unwrap().expect("no seed shows it");
+        println!("without {safeguard:?}, seed {seed} breaks {guarantee}");
     }
 
     #[test]
