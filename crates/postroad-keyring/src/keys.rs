@@ -49,9 +49,9 @@ impl Keys {
 
     /// Adds those of another text of the same tenant.
     pub fn want(&mut self, tenant: Option<&str>, text: &[u8]) {
-        token::stored_subjects(text).for_each(|name| self.add(tenant, name));
-        if let Some(wanted) = &mut self.0 {
-            token::blank_subjects(text).for_each(|name| Arc::make_mut(wanted).blank.push(name));
+        for (name, is_blank) in token::stored_subjects(text) {
+            let blank = is_blank.then(|| name.clone());
+            self.add(tenant, name).blank.extend(blank);
         }
     }
 
@@ -65,17 +65,19 @@ impl Keys {
     /// A header may also name subjects that a user's text has made up, which must get no keys.
     fn want_drafts(&mut self, tenant: Option<&str>, text: &[u8]) {
         for (_, token) in Kind::Draft.find(text) {
-            token.subject().into_iter().for_each(|name| self.add(tenant, name));
+            token.subject().into_iter().for_each(|name| _ = self.add(tenant, name));
             if let Some(plain) = token.header.contains('~').then(|| token.open_draft()).flatten() {
                 self.want_drafts(tenant, &plain);
             }
         }
     }
 
-    fn add(&mut self, tenant: Option<&str>, name: String) {
+    fn add(&mut self, tenant: Option<&str>, name: String) -> &mut Wanted {
         let new =
             || Arc::new(Wanted { tenant: tenant.map(Into::into), slots: BTreeMap::new(), blank: Vec::new() });
-        Arc::make_mut(self.0.get_or_insert_with(new)).slots.entry(name).or_insert(Slot::Unknown);
+        let wanted = Arc::make_mut(self.0.get_or_insert_with(new));
+        wanted.slots.entry(name).or_insert(Slot::Unknown);
+        wanted
     }
 
     pub fn is_empty(&self) -> bool {
@@ -142,13 +144,7 @@ impl Keys {
     }
 
     /// A token's subject, and its plaintext unless that has been erased.
-    pub(crate) fn open(&self, text: &str) -> Result<(String, Option<Secret>)> {
-        let malformed =
-            || faults::UNDECRYPTABLE.error("an encrypted value is damaged, or of an unknown version");
-        self.open_token(Token::split(text).ok_or_else(malformed)?)
-    }
-
-    fn open_token(&self, token: Token<'_>) -> Result<(String, Option<Secret>)> {
+    pub(crate) fn open(&self, token: Token<'_>) -> Result<(String, Option<Secret>)> {
         let name = token.subject().unwrap_or_default();
         let plain = match token.kind {
             Kind::Draft => token.open_draft(),
@@ -180,8 +176,9 @@ impl Keys {
                 Some(plain) => token::whole(parts(plain).1).filter(|token| Token::parse(token).is_some()),
                 None => token::whole(body),
             } {
-                let opened =
-                    self.open(token).and_then(|(name, plain)| plain.ok_or_else(|| self.is_gone(&name)));
+                let opened = Token::split(token)
+                    .and_then(|token| self.open(token))
+                    .and_then(|(name, plain)| plain.ok_or_else(|| self.is_gone(&name)));
                 scope::decrypted(plain.insert(opened.inspect_err(scope::note)?));
             }
             let (content_type, text) = plain.as_ref().map_or((content_type, body), |plain| parts(plain));
@@ -202,7 +199,7 @@ impl Keys {
     /// Fails if what a message is written as again has a field as it was stored, which its type has then taken for
     /// plain JSON. Whoever only imitates such a field cannot make that happen.
     pub fn check_decrypted(&self, written: &[u8]) -> Result<()> {
-        let is_imitation = |token| self.open_token(token).is_err_and(|error| error.is(faults::UNDECRYPTABLE));
+        let is_imitation = |token| self.open(token).is_err_and(|error| error.is(faults::UNDECRYPTABLE));
         match fields(written).all(|(_, token)| is_imitation(token)) {
             true => Ok(()),
             false => Err(still_encrypted()),
@@ -214,7 +211,7 @@ impl Keys {
     pub fn seal(&self, text: &[u8], lost: &mut Option<Error>) -> Result<Option<Secret>> {
         Kind::Draft.replace(text, |token| {
             // An error's text may quote a part of one.
-            let Ok((name, plain)) = self.open_token(token) else { return Ok(token.stored("")) };
+            let Ok((name, plain)) = self.open(token) else { return Ok(token.stored("")) };
             let plain = plain.unwrap_or_default();
             let inner = self.seal(&plain, lost)?;
             let binding = token.binding(self.tenant());
@@ -229,7 +226,7 @@ impl Keys {
 
     /// The text with what these keys open as drafts again, to be sealed for another tenant. `None` if it has no token.
     pub fn redraft(&self, text: &[u8]) -> Result<Option<Secret>> {
-        Kind::Stored.replace(text, |token| match self.open_token(token) {
+        Kind::Stored.replace(text, |token| match self.open(token) {
             Ok((name, plain)) => {
                 let plain = plain.unwrap_or_default();
                 Ok(token::draft(&name, self.redraft(&plain)?.as_ref().unwrap_or(&plain)))

@@ -33,6 +33,11 @@ impl Reading {
         Self { fields, ..self }
     }
 
+    fn decrypted(&mut self, plain: &[u8]) {
+        self.erased
+            .extend(token::stored_subjects(plain).filter_map(|(name, is_blank)| is_blank.then_some(name)));
+    }
+
     /// Whether the text may have a stored field that was not read as one.
     pub fn has_passed_fields(&self) -> bool {
         self.subjects.len() != self.fields
@@ -84,9 +89,7 @@ pub fn note(error: &Error) {
 
 /// Tells the present scope of the plaintext of a whole body.
 pub(crate) fn decrypted(plain: &[u8]) {
-    READING.with_borrow_mut(|scope| {
-        scope.iter_mut().for_each(|(_, reading)| reading.erased.extend(token::blank_subjects(plain)))
-    });
+    READING.with_borrow_mut(|scope| scope.iter_mut().for_each(|(_, reading)| reading.decrypted(plain)));
 }
 
 /// A field's subject, and its JSON unless that has been erased.
@@ -96,14 +99,14 @@ pub fn read_field(text: &str) -> Result<(String, Option<Secret>), Error> {
             faults::STILL_ENCRYPTED
                 .error("only Postroad can deserialize a protected field, since that takes a key")
         })?;
-        let blank =
-            Token::split(text).filter(|token| token.data.is_empty()).and_then(|token| token.subject());
+        let token = Token::split(text)?;
+        let blank = token.data.is_empty().then(|| token.subject()).flatten();
         let (subject, plain) = match blank.filter(|subject| reading.erased.contains(subject)) {
             Some(subject) => (subject, None),
-            None => keys.open(text)?,
+            None => keys.open(token)?,
         };
-        reading.erased.extend(plain.iter().flat_map(|plain| token::blank_subjects(plain)));
-        if Token::split(text).is_some_and(|token| token.kind == Kind::Stored) {
+        plain.iter().for_each(|plain| reading.decrypted(plain));
+        if token.kind == Kind::Stored {
             reading.subjects.push(subject.clone());
         }
         Ok((subject, plain))

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::sync::{LazyLock, OnceLock};
 
 use memchr::memmem::Finder;
-use postroad_core::{Meta, hex};
+use postroad_core::{Meta, Result, faults, hex};
 
 use crate::cipher::{Key, Secret, decode, encode, random};
 
@@ -96,14 +96,19 @@ impl Kind {
 impl<'a> Token<'a> {
     /// If the text is one token and nothing else.
     pub fn parse(text: &'a str) -> Option<Self> {
-        Self::split(text).filter(|token| word(token.data.as_bytes()).is_some_and(|(_, rest)| rest.is_empty()))
+        Self::split(text)
+            .ok()
+            .filter(|token| word(token.data.as_bytes()).is_some_and(|(_, rest)| rest.is_empty()))
     }
 
     /// The same for one that is about to be opened, which checks its data.
-    pub(crate) fn split(text: &'a str) -> Option<Self> {
-        [Kind::Stored, Kind::Draft].into_iter().find_map(|kind| {
+    pub(crate) fn split(text: &'a str) -> Result<Self> {
+        let token = [Kind::Stored, Kind::Draft].into_iter().find_map(|kind| {
             let (header, _) = word(text.strip_prefix(kind.prefix()?)?.as_bytes())?;
             Some(Self { kind, header, data: text[kind.prefix()?.len() + header.len()..].strip_prefix('.')? })
+        });
+        token.ok_or_else(|| {
+            faults::UNDECRYPTABLE.error("an encrypted value is damaged, or of an unknown version")
         })
     }
 
@@ -130,25 +135,25 @@ impl<'a> Token<'a> {
     }
 }
 
+fn is_of_a_word(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'~')
+}
+
 /// The characters of a token's part that a text begins with, and the rest.
 fn word(text: &[u8]) -> Option<(&str, &[u8])> {
-    let is_in = |byte: &&u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'~');
-    let (word, rest) = text.split_at(text.iter().take_while(is_in).count());
+    let (word, rest) = text.split_at(text.iter().take_while(|byte| is_of_a_word(byte)).count());
     Some((str::from_utf8(word).ok()?, rest))
 }
 
-/// The subjects that the stored tokens in a text name. It passes over their data, which is most of it.
-pub(crate) fn stored_subjects(text: &[u8]) -> impl Iterator<Item = String> {
-    let header = |at: usize| word(&text[at + STORED.len()..]).filter(|(_, rest)| rest.starts_with(b"."));
-    FINDER.find_iter(text).filter_map(header).flat_map(|(header, _)| header.split('~').filter_map(name))
-}
-
-/// The subjects of the stored tokens in a text that have no data.
-pub(crate) fn blank_subjects(text: &[u8]) -> impl Iterator<Item = String> {
-    FINDER.find_iter(text).filter_map(|at| {
+/// The subjects that the stored tokens in a text name, each with whether it is the own subject of one that has no data.
+/// It passes over their data, which is most of the text.
+pub(crate) fn stored_subjects(text: &[u8]) -> impl Iterator<Item = (String, bool)> {
+    let header = |at: usize| {
         let (header, rest) = word(&text[at + STORED.len()..])?;
-        let first = rest.strip_prefix(b".")?.get(..1).unwrap_or_default();
-        word(first)?.0.is_empty().then(|| name(header.split('~').next()?))?
+        Some((header, !rest.strip_prefix(b".")?.first().is_some_and(is_of_a_word)))
+    };
+    FINDER.find_iter(text).filter_map(header).flat_map(|(header, is_blank)| {
+        header.split('~').enumerate().filter_map(move |(at, it)| Some((name(it)?, is_blank && at == 0)))
     })
 }
 

@@ -134,7 +134,7 @@ impl Vault {
             (self.ring.keyring.cached.0 / 2).min(EXPECTED).saturating_sub(lock(&self.loading.wanted).len());
         let named = texts
             .into_iter()
-            .flat_map(|(tenant, text)| stored_subjects(text).map(move |name| (tenant, name)));
+            .flat_map(|(tenant, text)| stored_subjects(text).map(move |(name, _)| (tenant, name)));
         let (mut lacking, mut cached_in_a_row) = (Vec::new(), 0);
         for (tenant, name) in named {
             if lacking.len() == room || cached_in_a_row == WARM {
@@ -151,16 +151,19 @@ impl Vault {
 
     /// Fills in each key, or why it cannot be had. With `make`, a subject that has never had one gets one.
     pub async fn fill(self: &Arc<Self>, all: &mut [&mut Keys], make: bool, within: Within<'_>) {
-        if self.fill_cached(all.iter_mut().map(|keys| &mut **keys)) {
-            return;
+        if !self.fill_cached(all.iter_mut().map(|keys| &mut **keys)) {
+            Box::pin(self.fill_lacking(all, make, within)).await;
         }
+    }
+
+    async fn fill_lacking(self: &Arc<Self>, all: &mut [&mut Keys], make: bool, within: Within<'_>) {
         let subject =
             |tenant: Option<&str>, name: &str| Subject { tenant: tenant.map(Into::into), name: name.into() };
         let mut lacking = Vec::from_iter(all.iter_mut().flat_map(|keys| keys.slots()).filter_map(
             |(tenant, name, slot)| matches!(slot, Slot::Unknown).then(|| (subject(tenant, name), slot)),
         ));
         let wanted = BTreeSet::from_iter(lacking.iter().map(|(subject, _)| subject.clone()));
-        let found = Box::pin(self.fetch(wanted, make, within)).await.map_err(unavailable);
+        let found = self.fetch(wanted, make, within).await.map_err(unavailable);
         for (subject, slot) in &mut lacking {
             **slot = match &found {
                 Ok(found) => found.get(subject).cloned().unwrap_or(Slot::Unknown),
@@ -168,7 +171,7 @@ impl Vault {
             };
         }
         if all.iter().any(|keys| keys.disputed().next().is_some())
-            && let Err(error) = Box::pin(self.look_again(Duration::ZERO)).await.map_err(unavailable)
+            && let Err(error) = self.look_again(Duration::ZERO).await.map_err(unavailable)
         {
             for keys in all {
                 let disputed = BTreeSet::from_iter(keys.disputed().cloned());

@@ -98,7 +98,7 @@ impl<'a> Drafts<'a> {
         let mut lost = None;
         if !self.0.is_empty() {
             let mut all = Vec::from_iter(self.0.iter_mut().map(|(keys, _)| keys));
-            Box::pin(context.vault.fill(&mut all, true, context.in_main(within))).await;
+            context.vault.fill(&mut all, true, context.in_main(within)).await;
         }
         for (keys, text) in self.0 {
             keys.seal((*text).as_ref(), &mut lost)?
@@ -117,8 +117,8 @@ impl Context {
     /// Fills in keys for reading.
     pub async fn unlock(&self, mut all: Vec<&mut Keys>, within: Within<'_>) {
         all.retain(|keys| !keys.is_empty());
-        if !all.is_empty() && !self.vault.fill_cached(all.iter_mut().map(|keys| &mut **keys)) {
-            Box::pin(self.vault.fill(&mut all, false, self.in_main(within))).await;
+        if !all.is_empty() {
+            self.vault.fill(&mut all, false, self.in_main(within)).await;
         }
     }
 
