@@ -5,7 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad_core::{Entropy, Result, faults, limits};
+use futures_util::future::BoxFuture;
+use postroad_core::{BoxError, Entropy, Result, faults, limits};
 use postroad_engine::{Agent, Bus, Lease, Tap};
 use tokio::time::{Instant, sleep};
 
@@ -15,6 +16,8 @@ use crate::source::{SESSION, Source, refused};
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 
+type Password = Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + Send + Sync>;
+
 /// Sends a [`Change`](crate::Change) for each change to some tables of a PostgreSQL database, once each.
 ///
 /// Give it to [`App::agent`](postroad_engine::App::agent), or [run](Capture::run) it without a node.
@@ -23,6 +26,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 pub struct Capture {
     pub(crate) name: String,
     pub(crate) source: String,
+    pub(crate) password: Option<Password>,
     pub(crate) tables: Vec<String>,
     pub(crate) without: Vec<String>,
     pub(crate) queue: Option<String>,
@@ -60,8 +64,31 @@ pub enum IfGone {
 impl Capture {
     /// Its position is stored under the name. `source` is a `postgres://` URL.
     pub fn new(name: impl Into<String>, source: impl Into<String>) -> Self {
-        let (tables, without, queue, snapshot, order, if_gone) = Default::default();
-        Self { name: name.into(), source: source.into(), tables, without, queue, snapshot, order, if_gone }
+        let (password, tables, without, queue, snapshot, order, if_gone) = Default::default();
+        Self {
+            name: name.into(),
+            source: source.into(),
+            password,
+            tables,
+            without,
+            queue,
+            snapshot,
+            order,
+            if_gone,
+        }
+    }
+
+    /// Asks `source` for the password whenever it connects, so that it can rotate.
+    pub fn password_from<F, E>(self, source: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let password: Password = Arc::new(move || {
+            let password = source();
+            Box::pin(async move { password.await.map_err(Into::into) })
+        });
+        Self { password: Some(password), ..self }
     }
 
     /// Adds a table, named as in SQL.
@@ -104,7 +131,7 @@ impl Capture {
     pub async fn remove(&self, bus: &Bus) -> Result<()> {
         Tap::find(bus, &self.name).await?;
         let (mut source, tap) =
-            (Source::connect(&self.source, SESSION).await?, Tap::open(bus, &self.name, None).await?);
+            (Source::connect(self, SESSION).await?, Tap::open(bus, &self.name, None).await?);
         let slot = session::slot_name(&self.name, &tap);
         if !source.lock(&slot).await? {
             return Err(refused(format!("the capture {:?} is running: stop it first", self.name)));

@@ -13,7 +13,7 @@ const ROOTS: [&str; 3] = ["sslrootcert", "ssl-root-cert", "ssl-ca"];
 const OTHERS: [&str; 8] = ["sslmode", "ssl-mode", "host", "hostaddr", "port", "dbname", "user", "password"];
 
 /// sqlx's options, and a URL for replication that has all of them in its query.
-pub(crate) fn parse(url: &str) -> Result<(PgConnectOptions, String)> {
+pub(crate) fn parse(url: &str, password: Option<String>) -> Result<(PgConnectOptions, String)> {
     let unusable =
         |why: &dyn Display| refused(format!("the source is not a usable `postgres://` URL: {why}"));
     let given = Url::parse(url).map_err(|error| unusable(&error))?;
@@ -27,6 +27,7 @@ pub(crate) fn parse(url: &str) -> Result<(PgConnectOptions, String)> {
         ));
     }
     let options = PgConnectOptions::from_url(&given).map_err(|error| unusable(&error))?;
+    let options = password.iter().fold(options, |options, password| options.password(password));
     if options.get_socket().is_some() || options.get_host().starts_with('/') {
         return Err(unusable(&"replication needs a host and a port, not a socket"));
     }

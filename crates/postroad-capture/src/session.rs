@@ -52,7 +52,7 @@ pub(crate) async fn run(
     if attempt.is_known {
         Tap::find(bus, &capture.name).await?;
     }
-    let mut source = Source::connect(&capture.source, SESSION).await?;
+    let mut source = Source::connect(capture, SESSION).await?;
     let (version, mut tables) = (source.check().await?, Vec::<Table>::new());
     for name in &capture.tables {
         let table = source.table(name).await?;

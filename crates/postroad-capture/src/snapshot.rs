@@ -20,7 +20,7 @@ pub(crate) async fn send(
 ) -> Result<()> {
     let (names, ids): (Vec<_>, Vec<_>) =
         tables.iter().map(|table| (table.sql.clone(), table.id.to_string())).unzip();
-    let mut reader = Source::connect(&outbox.capture.source, &outbox.position.slot).await?;
+    let mut reader = Source::connect(outbox.capture, &outbox.position.slot).await?;
     reader.run("set idle_in_transaction_session_timeout = 0".into()).await?;
     reader.run("begin isolation level repeatable read read only".into()).await?;
     reader

@@ -8,6 +8,7 @@ use sqlx::postgres::PgRow;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tokio::time::{sleep, timeout};
 
+use crate::Capture;
 use crate::rows::{Column, Table};
 
 /// How long the source may take to answer, and how long it waits for a capture that has frozen.
@@ -71,8 +72,16 @@ const END: &str = "case when pg_is_in_recovery() then pg_last_wal_replay_lsn() e
 
 impl Source {
     /// `name` is that of its session.
-    pub async fn connect(url: &str, name: &str) -> Result<Self> {
-        let (options, replication) = crate::connecting::parse(url)?;
+    pub async fn connect(capture: &Capture, name: &str) -> Result<Self> {
+        let password = match &capture.password {
+            Some(source) => {
+                let given =
+                    timeout(PATIENCE, source()).await.unwrap_or_else(|_| Err("it gave no answer".into()));
+                Some(given.map_err(|error| interrupted(format!("its password could not be had: {error}")))?)
+            }
+            None => None,
+        };
+        let (options, replication) = crate::connecting::parse(&capture.source, password)?;
         let mut source = Self {
             connection: ask(PgConnection::connect_with(&options.application_name(name))).await?,
             replication,

@@ -28,6 +28,11 @@ impl Entropy {
         }
     }
 
+    /// A number below `bound`, which must not be 0.
+    pub fn below(&self, bound: u64) -> u64 {
+        self.bits() % bound
+    }
+
     /// A version 7 UUID. Its time only keeps index inserts close together; nothing reads it back.
     pub fn message_id(&self) -> MessageId {
         let (millis, random) = match &self.0 {
@@ -46,6 +51,6 @@ impl Entropy {
 
     /// Between 85% and 100% of `duration`, so that nodes and retries drift apart.
     pub fn jitter(&self, duration: Duration) -> Duration {
-        duration - duration / 1000 * (self.bits() % 150) as u32
+        duration - duration / 1000 * self.below(150) as u32
     }
 }

@@ -298,6 +298,11 @@ impl Context {
         result
     }
 
+    /// A process with no node may never write in any other way, and a few failures would then add up to an outage.
+    pub fn note_sent_within(&self) {
+        self.has_no_node().then(|| self.site.wrote());
+    }
+
     fn note_failure(&self, site: &Site, error: &Error) {
         if let Some(outage) = site.failed(error, self.wiring.settings.heartbeat * OUTAGE) {
             self.monitor.report(&site.name, &outage);

@@ -67,7 +67,8 @@ fn carried(mut frame: Frame, binding: Binding) -> Frame {
 #[test]
 fn every_format_keeps_the_body_id_key_tenant_headers_instance_and_trace_on_every_binding() {
     for (format, binding) in formats().flat_map(|format| BINDINGS.map(|binding| (format.clone(), binding))) {
-        let (sent, place) = (post(), format!("{:?} on {binding:?}", format.kind));
+        let body = br#"{"z": 1.10, "a": [1e400, 0.30000000000000004]}"#.into();
+        let (sent, place) = (Post { body, ..post() }, format!("{:?} on {binding:?}", format.kind));
         let frame = carried(format.write(sent.clone(), binding).unwrap().unwrap(), binding);
         let got = format.read(&frame, binding).unwrap();
         assert_eq!(

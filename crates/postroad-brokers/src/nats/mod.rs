@@ -176,7 +176,7 @@ impl Transport for Nats {
         if !terms.replies_only {
             self.stream(&line, terms).await?;
         }
-        Ok(Box::new(publisher::Publisher { line, subject: self.subject.clone() }))
+        Ok(Box::new(publisher::Publisher { line, subject: self.subject.as_str().into() }))
     }
 
     async fn receiver(&self, terms: &Terms) -> Result<Box<dyn Receiver>, Trouble> {

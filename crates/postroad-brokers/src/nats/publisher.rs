@@ -19,7 +19,7 @@ const REPLY_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Publisher {
     pub line: Line,
-    pub subject: String,
+    pub subject: Subject,
 }
 
 #[derive(Default, Deserialize)]
@@ -35,8 +35,8 @@ struct Refusal {
 }
 
 impl Publisher {
-    fn subject<'a>(&'a self, frame: &'a Frame) -> &'a String {
-        frame.address.as_ref().unwrap_or(&self.subject)
+    fn subject(&self, frame: &Frame) -> Subject {
+        frame.address.as_deref().map_or_else(|| self.subject.clone(), Subject::from)
     }
 
     /// `names` has those that earlier frames of the call have had.
@@ -47,7 +47,7 @@ impl Publisher {
         names: &mut BTreeMap<&'a str, Option<HeaderName>>,
     ) -> Result<HeaderMap, Trouble> {
         // A caller must not have us call the server's own API.
-        let subject = self.subject(frame);
+        let subject = &*self.subject(frame);
         if !is_subject(subject) || subject.starts_with('$') {
             return Err(Trouble::refused(format!("{subject:?} is no subject to publish to")));
         }
@@ -68,7 +68,7 @@ impl Publisher {
     }
 
     fn unheard(&self, frame: &Frame) -> Trouble {
-        let subject = self.subject(frame);
+        let subject = &*self.subject(frame);
         match frame.address {
             Some(_) => Trouble::failed(format!("no stream answers for its caller's subject {subject:?}")),
             None => Trouble::away(format!("no stream has the subject {subject:?}")),
@@ -95,14 +95,13 @@ impl Publisher {
         let mut answers = client.subscribe(format!("{inbox}.*")).await.map_err(Trouble::hung_up)?;
         // Of those that are unanswered: how many there are, and how many of them are no replies.
         let (mut open, mut own) = (0, 0);
-        let (usual, mut names) = (Subject::from(&*self.subject), BTreeMap::new());
+        let mut names = BTreeMap::new();
         for (index, frame) in frames.iter().enumerate() {
             match self.headers(frame, most, &mut names) {
                 Ok(headers) => {
-                    let subject = frame.address.as_deref().map_or_else(|| usual.clone(), Subject::from);
                     let body = frame.body.clone().into();
                     let published = client.publish_with_reply_and_headers(
-                        subject,
+                        self.subject(frame),
                         [&inbox, ".", &index.to_string()].concat(),
                         headers,
                         body,

@@ -175,10 +175,7 @@ async fn post_within(
     admit_within(context, &mut letters).await?;
     let sent = context.timed("send", context.store.send(&letters, Some(connection))).await?;
     context.count_sent(&letters, &sent);
-    // It may never write in any other way, and a few failures of its own would then add up to an outage.
-    if context.has_no_node() {
-        context.site.wrote();
-    }
+    context.note_sent_within();
     Ok(sent)
 }
 

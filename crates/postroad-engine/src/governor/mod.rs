@@ -42,6 +42,8 @@ pub(crate) struct Governor {
     pub on: bool,
     /// The members of the main store.
     pub nodes: AtomicUsize,
+    /// Grows whenever a node is found to have left, or to have been evicted.
+    pub partings: AtomicUsize,
     /// The guests in which it holds messages.
     busy_stores: AtomicUsize,
     pub open_circuits: AtomicUsize,
@@ -86,10 +88,11 @@ impl Governor {
         let workers =
             wiring.by_queue().into_keys().map(|queue| (queue.into(), Semaphore::new(wiring.workers(queue))));
         // Nodes that start together begin their background work apart.
-        let start = (wiring.settings.heartbeat / 2_000).saturating_mul((entropy.bits() % 1_000) as u32);
+        let start = (wiring.settings.heartbeat / 2_000).saturating_mul(entropy.below(1_000) as u32);
         Self {
             on,
             nodes: AtomicUsize::new(1),
+            partings: AtomicUsize::new(0),
             busy_stores: AtomicUsize::new(0),
             open_circuits: AtomicUsize::new(0),
             hands: Semaphore::new(HELPED),

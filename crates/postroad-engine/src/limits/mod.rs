@@ -147,11 +147,12 @@ impl Bus {
 
 /// Has the first message of each of a limit's lines try again, in every store. Each that passes recalls others.
 async fn hasten(main: &Arc<Context>, limit: &str) -> Result<()> {
+    main.in_every_store(|there| async move { hasten_in(&there, limit).await }).await
+}
+
+pub(crate) async fn hasten_in(there: &Context, limit: &str) -> Result<()> {
     let (first, last) = Line::of_limit(limit);
-    main.in_every_store(|there| async move {
-        there.guard(true, there.store.hasten(first, last, false)).await?;
-        there.wake_all(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS);
-        Ok(())
-    })
-    .await
+    there.guard(true, there.store.hasten(first, last, false)).await?;
+    there.wake_all(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS);
+    Ok(())
 }

@@ -68,7 +68,7 @@ mod tests {
         let entropy = Entropy::seeded(7);
         for nodes in (1..40).cycle().take(500) {
             let candidates: Vec<_> = (0..nodes).map(|n| (NodeId(n), BTreeSet::new())).collect();
-            let before = slots((0..32).map(|_| Some(NodeId((entropy.bits() % 6) as i64 - 1))));
+            let before = slots((0..32).map(|_| Some(NodeId(entropy.below(6) as i64 - 1))));
             let first = planned(&before, &candidates);
             let loads = candidates
                 .iter()

@@ -237,6 +237,9 @@ impl Beating {
         let members = roster.nodes.iter().filter(|(_, standing)| standing.is_member()).count();
         self.context.governor.nodes.store(members, Relaxed);
         self.context.store.divide(members);
+        let is_news = |node: &(NodeId, Standing)| !self.report.borrow().nodes.contains(node);
+        let has_parted = roster.nodes.iter().any(|node| !node.1.is_member() && is_news(node));
+        self.context.governor.partings.fetch_add(has_parted.into(), Relaxed);
         self.for_visits.set(roster.clone());
         self.report.send_if_modified(|known| std::mem::replace(known, roster) != *known);
         Ok(())

@@ -1,6 +1,7 @@
 //! The work that a node does in the background. Each loop paces itself by how long the store took.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use postroad_core::{Counter, NodeId, Result, after, faults};
@@ -9,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::Backoff;
 use crate::context::Context;
 use crate::doctor::Exam;
+use crate::limits::hasten_in;
 use crate::tenants::Site;
 
 /// How many records of each kind are removed at once. Beside fresh work it is the least, and one more for each
@@ -18,7 +20,8 @@ const LEAST_BATCH: usize = 50;
 /// A smaller index is never rebuilt.
 const SWOLLEN_BYTES: u64 = 16 << 20;
 
-/// Removes a store's records whose time is up, and, on the node that tends it, reports what the doctor finds.
+/// Removes a store's records whose time is up. On the node that tends it, also restarts the lines of limits, and reports
+/// what the doctor finds.
 pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
     let heartbeat = main.wiring.settings.heartbeat;
     let usual = || {
@@ -29,16 +32,25 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
         }
     };
     let mut wait = if site.location().is_some() { usual() } else { heartbeat };
-    let mut exam = None;
+    let (mut exam, mut partings) = (None, None);
     while main.stopping.run_until_cancelled(sleep(main.entropy.jitter(wait))).await.is_some() {
         wait = usual();
         if main.serves(&site) {
             let tidied = async {
                 let context = main.at(&site).await?;
                 wait *= context.sharers();
+                // A test harness holds types back and moves the clock on purpose.
+                let tends = context.probe.is_none() && context.tends(&site);
+                let now = main.governor.partings.load(Relaxed);
+                // The node on which a message begins recalls those behind it, and may have ended before it could.
+                if tends && partings != Some(now) {
+                    for limit in &main.wiring.limits {
+                        hasten_in(&context, &limit.name).await?;
+                    }
+                    partings = Some(now);
+                }
                 let examined = async {
-                    // A test harness holds types back and moves the clock on purpose.
-                    if context.probe.is_none() && context.tends(&site) {
+                    if tends {
                         exam.get_or_insert_with(|| Exam::routine(context.clone())).round().await;
                     }
                 };

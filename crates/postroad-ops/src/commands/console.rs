@@ -15,6 +15,8 @@ use postroad_engine::Bus;
 use postroad_stores::StoreOptions;
 use serde::Serialize;
 use serde_json::Value;
+#[cfg(unix)]
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::text::escaped;
 
@@ -209,16 +211,20 @@ impl Table {
 /// Ctrl-C or SIGTERM. It listens from when it is called.
 #[cfg(unix)]
 pub(super) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let listen =
-        |kind| signal(kind).map_err(|error| Stop::Failed(format!("cannot listen for signals: {error}")));
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+    any_signal([SignalKind::interrupt(), SignalKind::terminate()])
+}
+
+/// It listens from when it is called.
+#[cfg(unix)]
+pub(super) fn any_signal<const N: usize>(kinds: [SignalKind; N]) -> Result<impl Future<Output = ()>> {
+    let signals = kinds.into_iter().map(signal).collect::<std::io::Result<Vec<_>>>();
+    let mut signals = signals.map_err(|error| Stop::Failed(format!("cannot listen for signals: {error}")))?;
+    Ok(std::future::poll_fn(move |context| {
+        match signals.iter_mut().any(|signal| signal.poll_recv(context).is_ready()) {
+            true => std::task::Poll::Ready(()),
+            false => std::task::Poll::Pending,
         }
-    })
+    }))
 }
 
 #[cfg(not(unix))]

@@ -522,18 +522,24 @@ begin
     end if;
 
     for l in
-        select * from jsonb_to_recordset(v -> 'letters') as x (
-            id uuid, queue text, subscription text, type text, names text[], key text, tenant text, low_bits bigint,
-            meta text, body text, bytes text, due jsonb, expires jsonb, remember bigint)
+        with letters as (
+            select *, row_number() over (partition by id order by ordinality) as copy
+            from rows from (jsonb_to_recordset(v -> 'letters') as (
+                id uuid, queue text, subscription text, type text, names text[], key text, tenant text,
+                low_bits bigint, meta text, body text, bytes text, due jsonb, expires jsonb, remember bigint
+            )) with ordinality x
+            -- An id that reaches nobody is not remembered.
+            where x.queue is not null
+               or exists (select from postroad.subscriptions where type = any (x.names) and not retired)
+        ), fresh as (
+            -- In one order for all, so that racing copies do not deadlock.
+            insert into postroad.seen as s
+            select id, postroad.moment(jsonb_build_object('after', remember)) from letters
+            where remember is not null and copy = 1 order by id
+            on conflict (id) do update set until = excluded.until where s.until <= postroad.now() returning id
+        )
+        select * from letters where remember is null or copy = 1 and id in (select id from fresh) order by ordinality
     loop
-        -- An id that reaches nobody is not remembered.
-        continue when l.queue is null
-            and not exists (select from postroad.subscriptions where type = any (l.names) and not retired);
-        if l.remember is not null then
-            insert into postroad.seen as s values (l.id, postroad.moment(jsonb_build_object('after', l.remember)))
-            on conflict (id) do update set until = excluded.until where s.until <= postroad.now();
-            continue when not found;
-        end if;
         v_due := postroad.moment(l.due);
         v_expires := postroad.moment(l.expires);
         -- To expire as it is sent is the mark of one that was withdrawn.

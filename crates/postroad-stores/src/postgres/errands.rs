@@ -1,5 +1,5 @@
 //! Small jobs that nobody waits for: notifying other processes, watching for the end of users' transactions,
-//! and ending sessions that were abandoned.
+//! ending sessions that were abandoned, and closing idle connections.
 //!
 //! Notifications and watches only make work start sooner, so they may be dropped.
 
@@ -118,6 +118,14 @@ impl Drop for Errands {
 }
 
 async fn run(server: Arc<Server>, pool: Arc<Pool>) {
+    tokio::select! {
+        biased;
+        () = serve(&server, &pool) => {}
+        never = pool.keep_trimming() => match never {},
+    }
+}
+
+async fn serve(server: &Server, pool: &Arc<Pool>) {
     let (requests, mut pause) = (&server.requests, Duration::from_millis(1));
     loop {
         let (closing, waiting) = {
@@ -136,8 +144,8 @@ async fn run(server: Arc<Server>, pool: Arc<Pool>) {
         }
         let done = match server.brake() {
             Some(_) if lock(&requests.pending).is_empty() => Ok(false),
-            Some(brake) => brake.call(false, Error::trips_brake, round(&server, &pool)).await,
-            None => round(&server, &pool).await,
+            Some(brake) => brake.call(false, Error::trips_brake, round(server, pool)).await,
+            None => round(server, pool).await,
         };
         match done {
             _ if closing => return,

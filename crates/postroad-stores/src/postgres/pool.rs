@@ -1,5 +1,6 @@
 //! The connections. One goes back to the pool only if it is known to be idle and outside a transaction.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -20,6 +21,8 @@ const OWN_SETTINGS: [&str; 3] = ["enable_seqscan", "enable_bitmapscan", "jit"];
 const BEGIN_STEP: &str = "begin; set local postroad_step.open = 'on';";
 /// A connection that has been idle for longer is tried before use.
 const TRUSTED_IDLE: Duration = Duration::from_secs(3);
+/// A connection's buffers grow to its largest statement. In a run of small ones they are cut back no more often than this.
+const SHRINKING: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
 pub(super) struct Pool {
@@ -38,6 +41,7 @@ pub(super) struct Link {
     generation: u64,
     opened: Instant,
     used: Instant,
+    shrunk: Instant,
 }
 
 /// A connection that is out of the pool.
@@ -179,7 +183,16 @@ impl Pool {
                 let (name, used) = (String::new(), Instant::now());
                 return Ok((
                     permit,
-                    Link { connection, nonce, dressed: None, name, generation, opened: used, used },
+                    Link {
+                        connection,
+                        nonce,
+                        dressed: None,
+                        name,
+                        generation,
+                        opened: used,
+                        used,
+                        shrunk: used,
+                    },
                 ));
             };
             if link.generation != generation {
@@ -208,6 +221,14 @@ impl Pool {
                 *present += u64::from(retires);
                 retires
             });
+        }
+    }
+
+    /// Gives the server back what a peak has opened. The connection that was used last is used next, so the others fall idle.
+    pub async fn keep_trimming(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(self.server.deadline).await;
+            self.close_idle(|link| link.idle_for() >= self.server.deadline).await;
         }
     }
 
@@ -247,6 +268,12 @@ impl Drop for Checkout {
             // Closing the socket stops no running statement, and its locks would stay.
             self.pool.server.requests.terminate(link.name);
         }
-        self.permit.link.iter_mut().for_each(|link| link.used = Instant::now());
+        if let Some(link) = &mut self.permit.link {
+            link.used = Instant::now();
+            if link.used - link.shrunk > SHRINKING {
+                link.connection.shrink_buffers();
+                link.shrunk = link.used;
+            }
+        }
     }
 }

@@ -149,6 +149,10 @@ pub(crate) trait Driver: Send + Sync + std::fmt::Debug {
     async fn rebuild_index(&self, _bytes: u64) -> Result<Option<String>> {
         Ok(None)
     }
+    /// Undoes whatever would turn our statements away from their indexes.
+    async fn keep_plans(&self) -> Result<()> {
+        Ok(())
+    }
     fn divide(&self, _nodes: usize) {}
     fn usage(&self) -> Usage {
         Usage::default()

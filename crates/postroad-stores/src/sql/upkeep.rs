@@ -94,6 +94,7 @@ impl Upkeep for SqlStore {
     }
 
     async fn sweep(&self, limit: usize) -> Result<usize> {
+        self.driver.keep_plans().await?;
         let now = self.now().await?;
         let mut most = self.sweep_instances(now, limit).await?.max(self.sweep_nodes(now, limit).await?);
         most = most.max(self.sweep_twins(now, limit).await?);

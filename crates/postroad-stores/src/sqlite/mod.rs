@@ -148,6 +148,11 @@ impl Sqlite {
                 "there is no store at {options}: check the URL, or create it with `postroad migrate`"
             )));
         }
+        if let Some(folder) =
+            path.parent().filter(|it| !it.as_os_str().is_empty() && matches!(it.try_exists(), Ok(false)))
+        {
+            return Err(options.unusable(format!("there is no folder {}: create it", folder.display())));
+        }
         let connections = Connections::open(parsed, options).await.map_err(|error| {
             error.fault().error(format!("cannot open {options}: {}", error.message())).because(error)
         })?;
@@ -260,6 +265,29 @@ impl Driver for Sqlite {
             Ok(file) => Some(file.try_lock_shared().map(|()| drop(file.unlock())).is_err()),
             Err(error) => Some(error.kind() != std::io::ErrorKind::NotFound),
         }
+    }
+
+    /// What the application's `analyze` has found out about a queue is wrong a moment later. With no statistics, SQLite
+    /// takes every table to be large.
+    async fn keep_plans(&self) -> Result<()> {
+        let mut session = self.session(Access::Read).await?;
+        let sql = "select name from sqlite_schema where name in ('sqlite_stat1', 'sqlite_stat4')";
+        let mut forgetting = String::new();
+        for table in session.query::<String>(sql, &[]).await? {
+            let ours = format!("from {table} where tbl glob 'postroad_*'");
+            if session.one::<i64>(&format!("select count(*) {ours}"), &[]).await? > 0 {
+                forgetting += &format!("delete {ours};");
+            }
+        }
+        session.finish(None).await?;
+        if !forgetting.is_empty() {
+            let mut session = self.session(Access::Write).await?;
+            // A change to the schema has the other connections read the statistics anew, and the pragma this one.
+            let reload = "create view postroad_replan as select 1; drop view postroad_replan; pragma writable_schema = reset";
+            session.script(&(forgetting + reload)).await?;
+            session.finish(None).await?;
+        }
+        Ok(())
     }
 
     async fn rest(&self, idle: Duration) {

@@ -73,6 +73,19 @@ impl Postgres {
         Some(Self::boot(sandbox, bin))
     }
 
+    /// A server that also listens on a Unix socket, in the folder that is returned.
+    pub fn start_with_socket() -> Option<(Self, PathBuf)> {
+        let bin = programs::postgres()?;
+        let sandbox = fresh_cluster(&bin);
+        let folder = sandbox.path("data");
+        sandbox.write(
+            "data/postgresql.auto.conf",
+            format!("unix_socket_directories = '{}'\n", folder.display()),
+        );
+        sandbox.write("data/pg_hba.conf", format!("local all postgres trust{ACCESS}"));
+        Some((Self::boot(sandbox, bin), folder))
+    }
+
     /// The certificate of the authority that vouches for a server from [`Self::start_with_tls`].
     pub fn ca_file(&self) -> PathBuf {
         self.sandbox.path(tls::CA_FILE)

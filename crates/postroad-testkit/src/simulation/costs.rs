@@ -15,7 +15,8 @@ const IDLE: u64 = 30;
 const AWAY: u64 = 30;
 /// How long the steps that were running when the store went away may take to find that out.
 const FINDING_OUT: Duration = Duration::from_secs(4);
-const WEEK: Duration = Duration::from_secs(8 * 86_400);
+/// Longer than anything is kept by default.
+const LEAP: Duration = Duration::from_secs(8 * 86_400);
 
 /// The calls a second of the busiest node, from now on.
 async fn rate(links: &[Arc<Link>], period: Duration) -> u64 {
@@ -45,7 +46,7 @@ pub(super) async fn check(world: &World, links: &[Arc<Link>]) -> Vec<String> {
         violations.extend((rate > IDLE).then(|| format!("G7: an idle node makes {rate} calls a second")));
     }
     if world.plan.ages {
-        world.shift_clocks(WEEK.as_micros() as i64).await;
+        world.shift_clocks(LEAP.as_micros() as i64).await;
         let kept = async || {
             let (mut kept, finished) =
                 (Vec::new(), InstanceFilter { finished: true, ..InstanceFilter::default() });

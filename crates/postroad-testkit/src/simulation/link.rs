@@ -75,7 +75,7 @@ impl Link {
     }
 
     pub fn below(&self, bound: u64) -> u64 {
-        self.entropy.bits() % bound
+        self.entropy.below(bound)
     }
 
     /// True at `times` the rate of its loss.

@@ -38,8 +38,6 @@ use self::plan::{Part, Plan};
 
 /// The longest that work may take once the faults have ended.
 const SETTLING: Duration = Duration::from_secs(900);
-/// And how much longer a message may that was put off by a node which then died.
-const PUT_OFF: Duration = Duration::from_secs(3_600);
 
 /// What a run did. Two runs of one seed give equal reports.
 #[derive(Debug, PartialEq, Eq)]
@@ -82,7 +80,7 @@ impl World {
     }
 
     fn below(&self, bound: u64) -> u64 {
-        self.entropy.bits() % bound
+        self.entropy.below(bound)
     }
 
     fn stores(&self) -> impl Iterator<Item = &Memory> {
@@ -200,8 +198,7 @@ async fn simulate(seed: u64) -> Report {
     }
     fleet.calm().await;
 
-    let patience = SETTLING + if world.plan.has(Part::Billing) { PUT_OFF } else { Duration::ZERO };
-    let settled = timeout(patience, async {
+    let settled = timeout(SETTLING, async {
         for sender in senders {
             sender.await.expect("a sender ends");
         }
@@ -221,7 +218,7 @@ async fn simulate(seed: u64) -> Report {
             let mut depths = store.depths().await.expect("depths");
             depths.retain(|it| it.ready + it.claimed + it.scheduled + it.dead > 0);
             let left = (depths, store.list(Shelf::Queued, &Filter::default(), 0, 3).await);
-            violations.push(format!("G5: work is stranded {patience:?} after the last fault: {left:?}"));
+            violations.push(format!("G5: work is stranded {SETTLING:?} after the last fault: {left:?}"));
         }
     }
     fleet.check();

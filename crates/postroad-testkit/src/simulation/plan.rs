@@ -41,7 +41,7 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn draw(entropy: &Entropy) -> Self {
-        let below = |bound: u64| entropy.bits() % bound;
+        let below = |bound| entropy.below(bound);
         // The first two hold the most guarantees, and so come more often.
         let first = PARTS[below(if below(3) == 0 { 2 } else { 7 }) as usize];
         let odds = if below(32) == 0 { 1 } else { 10 };

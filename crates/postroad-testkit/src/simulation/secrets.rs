@@ -49,7 +49,7 @@ struct Provider(Arc<Secrets>, Entropy);
 impl Provider {
     async fn answer(&self, bytes: &[u8]) -> Result<Vec<u8>, BoxError> {
         let is_away = lock(&self.0.provider_is_away_until).is_some_and(|until| Instant::now() < until);
-        sleep(Duration::from_millis(self.1.bits() % if is_away { 15_000 } else { 30 })).await;
+        sleep(Duration::from_millis(self.1.below(if is_away { 15_000 } else { 30 }))).await;
         if is_away {
             Err("the simulated provider is away".into())
         } else {

@@ -94,8 +94,11 @@ impl Code {
             let progress = &mut turn.instance.progress;
             let ends = orders.iter().any(|order| matches!(order, Order::Return(_) | Order::StartOver(_)));
             let Journal { entries, bytes, .. } = progress.journal;
-            let too_long = entries + orders.len() > limits::JOURNAL_ENTRIES || bytes > limits::JOURNAL_BYTES;
-            if orders.len() > limits::JOURNAL_ENTRIES || too_long && !ends {
+            // A journal that is full may still end.
+            let (entries, bytes) = if ends { (0, 0) } else { (entries, bytes) };
+            if entries + orders.len() > limits::JOURNAL_ENTRIES
+                || bytes + orders.iter().map(Order::bytes).sum::<usize>() > limits::JOURNAL_BYTES
+            {
                 let why = format!(
                     "its journal is over the limit of {} entries or {} bytes: let it start over",
                     limits::JOURNAL_ENTRIES,

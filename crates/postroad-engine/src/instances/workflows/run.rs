@@ -72,6 +72,22 @@ pub(super) enum Order {
     Return(Returned),
 }
 
+impl Order {
+    /// How much of the user's it puts in the journal.
+    pub fn bytes(&self) -> usize {
+        let (Self::Act(act) | Self::Call(act, ..) | Self::Undo(act, ..) | Self::Post(act, _)) = self else {
+            return 0;
+        };
+        match act {
+            Act::Call(content) | Act::Undo(content) | Act::Send(content) | Act::Publish(content) => {
+                content.json().map_or_else(|| content.bytes().1.len(), |json| json.get().len())
+            }
+            Act::Record(json) => json.get().len(),
+            _ => 0,
+        }
+    }
+}
+
 /// What a future waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Want {

@@ -16,7 +16,7 @@ struct Dice(Entropy);
 
 impl Dice {
     fn below(&self, bound: usize) -> usize {
-        (self.0.bits() % bound as u64) as usize
+        self.0.below(bound as u64) as usize
     }
 
     fn one_in(&self, odds: usize) -> bool {

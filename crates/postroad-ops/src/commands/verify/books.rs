@@ -29,7 +29,7 @@ pub(super) struct Books {
     schema: String,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub(super) struct Report {
     pub faults: u64,
     transfers: u64,
@@ -192,4 +192,19 @@ pub(super) async fn unfinished(bus: &Bus) -> Result<u64> {
     let sagas =
         insist(DEADLINE * 2, || async { Ok(bus.store().census(false).await?.instances.values().sum()) });
     Ok(waiting(bus).await?.max(sagas.await?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_that_tested_less_than_it_should_is_no_pass() {
+        let report = |transfers| Report { faults: 3, transfers, ..Report::default() };
+        assert!(report(0).shortfall(None).is_some_and(|why| why.contains("nothing was tested")));
+        assert_eq!(
+            [None, Some(3), Some(4)].map(|faults| report(1).shortfall(faults).is_some()),
+            [false, false, true]
+        );
+    }
 }

@@ -17,7 +17,7 @@ use postroad_core::store::StoreKind;
 use postroad_core::{BoxError, Entropy, Monitor};
 use postroad_engine::Bus;
 use postroad_stores::{Scratch, StoreOptions};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -69,40 +69,33 @@ struct Run {
 }
 
 impl Run {
-    fn below(&self, bound: u64) -> u64 {
-        self.entropy.bits() % bound
-    }
-
     fn up_to(&self, longest: Duration) -> Duration {
-        longest / 1_000 * self.below(1_000) as u32
+        longest / 1_000 * self.entropy.below(1_000) as u32
     }
 }
 
 /// Repeats a call for as long as the database may be away.
 async fn insist<T, F: Future<Output = Result<T>>>(patience: Duration, call: impl Fn() -> F) -> Result<T> {
-    let started = Instant::now();
+    let (started, mut is_told) = (Instant::now(), false);
     loop {
         match timeout(patience, call()).await.unwrap_or_else(|_| Err("it does not answer".into())) {
             Ok(answer) => return Ok(answer),
             Err(error) if started.elapsed() > OUTAGE => {
                 return Err(format!("the store has failed for {OUTAGE:?}: {error}").into());
             }
-            Err(_) => sleep(GLANCE).await,
+            // No fault of its own lasts so long.
+            Err(error) if started.elapsed() > DEADLINE * 3 && !std::mem::replace(&mut is_told, true) => {
+                console::say(format!("warning: waiting up to {OUTAGE:?} for the store: {error}"));
+            }
+            Err(_) => {}
         }
+        sleep(GLANCE).await;
     }
 }
 
 /// Ctrl-C, SIGTERM, or the loss of its terminal. It listens from when it is called.
 fn interruption() -> console::Result<impl Future<Output = ()>> {
-    let hangup = signal(SignalKind::hangup())
-        .map_err(|error| Stop::Failed(format!("cannot listen for signals: {error}")));
-    let (stop, mut hangup) = (console::stop_signal()?, hangup?);
-    Ok(async move {
-        tokio::select! {
-            () = stop => {}
-            _ = hangup.recv() => {}
-        }
-    })
+    console::any_signal([SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()])
 }
 
 /// So that a run takes little of a server that has other work.

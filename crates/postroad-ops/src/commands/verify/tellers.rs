@@ -31,11 +31,15 @@ async fn serve(run: &Run, books: &Books, bus: &Bus, teller: u64) -> Result {
             continue;
         }
         number += TELLERS;
-        let from = teller + TELLERS * run.below(ACCOUNTS / TELLERS);
-        let transfer =
-            Transfer { number, from, to: run.below(ACCOUNTS), cents: 1 + run.below(10_000) as i64 };
+        let from = teller + TELLERS * run.entropy.below(ACCOUNTS / TELLERS);
+        let transfer = Transfer {
+            number,
+            from,
+            to: run.entropy.below(ACCOUNTS),
+            cents: 1 + run.entropy.below(10_000) as i64,
+        };
         // Some are rolled back, and some are sent again although they were confirmed.
-        let commits: &[bool] = match run.below(12) {
+        let commits: &[bool] = match run.entropy.below(12) {
             0 => &[false],
             1 => &[true, true],
             _ => &[true],
@@ -54,7 +58,7 @@ async fn order(run: &Run, books: &Books, bus: &Bus, transfer: Transfer, commits:
     let withdrawal = Outgoing::new(&Withdraw(transfer)).id(transfer.number.to_string());
     bus.within_any(transaction.connection()).send(withdrawal).await?;
     // On SQLite nothing could overtake it.
-    if run.below(8) == 0 && bus.store().kind() != StoreKind::Sqlite {
+    if run.entropy.below(8) == 0 && bus.store().kind() != StoreKind::Sqlite {
         sleep(run.up_to(LATE)).await;
     }
     if commits {

@@ -97,7 +97,7 @@ impl Victim {
             if Some(run.faults.fetch_add(1, Relaxed) + 1) == enough {
                 run.ending.cancel();
             }
-            let (fault, began) = (faults[run.below(faults.len() as u64) as usize], Instant::now());
+            let (fault, began) = (faults[run.entropy.below(faults.len() as u64) as usize], Instant::now());
             // Half of them are long enough for an eviction.
             let lasts = run.up_to(NODE_TIMEOUT * 2);
             self.inflict(fault, lasts).await?;

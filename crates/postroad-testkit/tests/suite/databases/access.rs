@@ -71,3 +71,37 @@ async fn tls_with_verify_full_covers_every_connection() {
     db.until("(select beats from postroad.nodes) > 0").await;
     db.until_session(true, LISTENER).await;
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_tenants_store_uses_its_rotated_password_too() {
+    let (Some(main), Some(db)) = (Db::shared().await, Db::shared().await) else { return };
+    let (url, role) = (db.role("app").await, format!("{}_app", db.name()));
+    db.sql(&format!("alter role {role} superuser")).await;
+    let password = Arc::new(Mutex::new("first".to_owned()));
+    let vault = password.clone();
+    let options = StoreOptions::new(&main.url).locate_tenants(move |_, options| {
+        let vault = vault.clone();
+        let password = move || std::future::ready(Ok::<_, std::io::Error>(lock(&vault).clone()));
+        std::future::ready(Ok::<_, std::io::Error>(options.password_from(password)))
+    });
+    let node = shop().start(options).await.unwrap();
+    node.bus().add_tenant(postroad::Tenant::new("t").at_url(url.replace(":first@", "@"))).await.unwrap();
+    for (first, next) in [(0, "second"), (3, "third")] {
+        // By way of the main store, so that no send meets a connection that has just been ended.
+        let mut transaction = main.postgres().begin().await.unwrap();
+        node.bus()
+            .within(&mut transaction)
+            .send_all(jobs(first..first + 3).map(|job| job.tenant("t")))
+            .await
+            .unwrap();
+        transaction.commit().await.unwrap();
+        db.until(&format!("(select count(*) from effects) = {}", (first + 3) * 2)).await;
+        db.sql(&format!("alter role {role} password '{next}'")).await;
+        *lock(&password) = next.into();
+        db.sql(&format!(
+            "select pg_terminate_backend(pid, 60000) from pg_stat_activity where usename = '{role}'"
+        ))
+        .await;
+    }
+    db.assert_done(6).await;
+}

@@ -107,6 +107,21 @@ async fn a_node_whose_connections_go_silent_gives_them_up_and_regains_its_pool()
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_node_whose_listener_goes_silent_listens_again() {
+    let Some(db) = Db::shared().await else { return };
+    let (bus, proxy) = (db.bus().await, Proxy::start(db.server().port()));
+    let _node = shop().poll_interval(DAY).start(impatient(proxy.url(&db.url))).await.unwrap();
+    db.until_session(true, LISTENER).await;
+    let first =
+        format!("select pid::text from pg_stat_activity where datname = current_database() and {LISTENER}");
+    let first = db.sql(&first).await;
+    proxy.silence();
+    db.until_session(true, &format!("{LISTENER} and pid not in ({first})")).await;
+    bus.send_all(jobs(0..3)).await.unwrap();
+    db.assert_done(3).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_send_with_no_answer_fails_at_its_deadline_and_its_locks_go() {
     let Some(db) = Db::shared().await else { return };
     let proxy = Proxy::start(db.server().port());
@@ -261,4 +276,16 @@ async fn a_sender_whose_users_transactions_commit_reports_no_outage() {
     })
     .await;
     assert_eq!(seen(&sender, faults::STORE_OUTAGE), 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn connections_that_a_peak_has_opened_are_closed_while_others_stay_in_use() {
+    let Some(db) = Db::shared().await else { return };
+    db.bus().await.close().await;
+    let bus = Bus::connect(StoreOptions::new(&db.url).deadline(Duration::from_secs(5))).await.unwrap();
+    let ours = "select count(*) from pg_stat_activity where datname = current_database() and application_name ^@ 'postroad:'";
+    let transactions = try_join_all((0..6).map(|_| bus.store().begin())).await.unwrap();
+    assert!(db.number(ours).await >= 6);
+    try_join_all(transactions.into_iter().map(|transaction| transaction.rollback())).await.unwrap();
+    eventually("one is left", async || bus.store().now().await.is_ok() && db.number(ours).await == 1).await;
 }

@@ -148,14 +148,19 @@ async fn the_applications_own_migrations_are_left_alone(store: TestStore) {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_migration_gives_way_to_a_long_reader_while_nodes_go_on() {
+    gives_way("messages", NEXT).await;
+    gives_way("nodes", Migration { up: "alter table postroad.nodes add column extra integer", ..NEXT }).await;
+}
+
+async fn gives_way(table: &str, migration: Migration) {
     let Some(db) = Db::shared().await else { return };
     let node = shop().heartbeat(QUICK_BEAT, DAY).start(&db.url).await.unwrap();
     node.bus().send_all(jobs(0..24)).await.unwrap();
     db.assert_done(24).await;
     let mut reader = db.postgres().begin().await.unwrap();
-    reader.execute("select count(*) from postroad.messages").await.unwrap();
+    reader.execute(sqlx::AssertSqlSafe(format!("select count(*) from postroad.{table}"))).await.unwrap();
 
-    let (options, monitor) = (newer(&db.url, NEXT), Monitor::default());
+    let (options, monitor) = (newer(&db.url, migration), Monitor::default());
     let (migrated, ()) = tokio::join!(postroad_stores::open(&options, &monitor), async {
         db.until_session(true, "wait_event_type = 'Lock' and query ~ 'add column'").await;
         node.bus().send_all(jobs(24..27)).await.unwrap();

@@ -128,6 +128,29 @@ async fn a_takeover_leaves_what_a_node_that_has_just_joined_took_first() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_claim_leaves_a_row_that_a_node_which_has_just_joined_took_first() {
+    let Some(db) = Db::shared().await else { return };
+    let rig = Rig::at(&db.url).await;
+    let mut node = rig.member(A).await;
+    rig.post(["theirs", "free"].map(letter)).await;
+    rig.join(B, &profile("app", &[])).await.unwrap();
+    // A claim waits for nothing, so its first look at the members is made to come out as it did before `B` joined.
+    db.sql(
+        "update postroad.messages set owner = 2 where body = 'theirs';
+         alter function postroad.other_members rename to members_now;
+         create function postroad.other_members(me bigint) returns bigint[] language plpgsql as $$
+         begin
+             if current_setting('test.looked', true) = 'yes' then return postroad.members_now(me); end if;
+             perform set_config('test.looked', 'yes', true);
+             return '{}';
+         end $$",
+    )
+    .await;
+    assert_eq!(bodies(&node.claim(9).await), ["free"]);
+    assert_eq!(db.sql("select owner || ' ' || crashes from postroad.messages order by seq").await, "2 0,1 0");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_timer_that_an_open_transaction_cancels_holds_up_no_other() {
     let Some(db) = Db::shared().await else { return };
     let rig = Rig::at(&db.url).await;

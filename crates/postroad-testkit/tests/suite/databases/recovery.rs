@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use postroad::{Bus, Node, Outgoing, faults};
+use postroad::{Append, Bus, Node, Outgoing, faults};
 use postroad_core::store::{Outcome, Shelf};
 use postroad_testkit::conformance::*;
 use postroad_testkit::servers::{Postgres, Proxy};
@@ -98,9 +98,35 @@ async fn after_a_failover_that_lost_commits_a_number_is_not_taken_for_its_old_me
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn after_a_failover_that_lost_its_leases_a_node_commits_only_once_it_has_them_again() {
+    let Some(primary) = Postgres::start() else { return };
+    let (old, proxy) = (Db::new(&primary.database()).await, Proxy::start(primary.port()));
+    let node = shop().heartbeat(QUICK_BEAT, DAY).start(proxy.url(&old.url)).await.unwrap();
+    node.bus().send_all(jobs(0..3)).await.unwrap();
+    old.assert_done(3).await;
+    let standby = promoted(&primary);
+    let new = Db::existing(&standby.url(old.name()));
+    new.sql(
+        "insert into postroad.nodes (id, timeout_ms, app, profile) values (3, 86400000, 'other', '{}');
+         update postroad.leases set node = 3, epoch = epoch + 1 where name ^@ 'slot://q/'",
+    )
+    .await;
+    new.bus().await.send_all(jobs(3..6)).await.unwrap();
+    proxy.retarget(standby.port());
+    proxy.cut();
+    new.until("exists (select from effects where type = 'follow-up' and n = 3)").await;
+    let beats = "(select max(beats) from postroad.nodes)";
+    new.until(&format!("{beats} > {} + 3", new.number(&format!("select {beats}")).await)).await;
+    assert_eq!(new.sql("select n from effects where n > 3").await, "");
+    new.sql("update postroad.leases set node = null where node = 3; delete from postroad.nodes where id = 3")
+        .await;
+    new.assert_done(6).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn counters_pass_2_to_the_32_and_a_dump_then_works_under_lower_transaction_ids() {
     let (Some(mut server), Some(shared)) = (Postgres::start(), Postgres::shared()) else { return };
-    server.set_next_xid(0, u32::MAX - 150);
+    server.set_next_xid(0, u32::MAX - 180);
     let db = Db::new(&server.database()).await;
     shop().start(&db.url).await.unwrap().shutdown().await.unwrap();
     db.sql("select setval('postroad.seq', 4294967296 - 50); update postroad.leases set epoch = 4294967295")
@@ -111,10 +137,17 @@ async fn counters_pass_2_to_the_32_and_a_dump_then_works_under_lower_transaction
     // It stays open across the boundary.
     let mut late = db.postgres().begin().await.unwrap();
     node.bus().within(&mut late).send(Outgoing::new(&Job(0)).key("late")).await.unwrap();
-    for job in jobs(1..150) {
+    let event = |n: i64| Append::to(n.to_string()).event(Job(n));
+    node.bus().within(&mut late).append(event(0)).await.unwrap();
+    for (n, job) in (1..).zip(jobs(1..150)) {
         node.bus().send(job).await.unwrap();
+        if n % 10 == 0 {
+            node.bus().append(event(n)).await.unwrap();
+            node.bus().store().place_events().await.unwrap();
+        }
     }
     late.commit().await.unwrap();
+    assert_eq!(node.bus().store().place_events().await.unwrap().head, 15);
     db.assert_done(150).await;
     db.until_beats(2).await;
     assert!(db.number("select pg_current_xact_id()").await > 1 << 32);
@@ -123,6 +156,7 @@ async fn counters_pass_2_to_the_32_and_a_dump_then_works_under_lower_transaction
     let bus = db.bus().await;
     bus.send_all(jobs(150..162)).await.unwrap();
     bus.send(Outgoing::new(&Job(162)).delay(Duration::from_millis(100))).await.unwrap();
+    bus.append(event(150)).await.unwrap();
     let dump = server.tool("pg_dump").arg(db.name()).output().unwrap();
     let restored = Db::existing(&shared.database());
     shared.psql(&restored.url, &String::from_utf8(dump.stdout).unwrap());
@@ -135,6 +169,9 @@ async fn counters_pass_2_to_the_32_and_a_dump_then_works_under_lower_transaction
         node.bus().send(job).await.unwrap();
     }
     restored.assert_done(175).await;
+    node.bus().append(event(160)).await.unwrap();
+    let streams = node.bus().events().collect().await.unwrap().into_iter().map(|it| it.stream().to_owned());
+    assert!(streams.eq((1..15).chain([0, 15, 16]).map(|n| (n * 10).to_string())));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

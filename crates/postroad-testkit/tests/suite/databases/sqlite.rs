@@ -113,3 +113,25 @@ on_stores!([Sqlite]:
     a_second_node_is_refused_by_any_path_until_the_first_has_stopped,
     a_url_with_no_file_is_refused_by_name,
 );
+
+on_stores!([Sqlite]: reads_pass_other_lanes_by_whatever_the_applications_analyze_has_found);
+
+async fn reads_pass_other_lanes_by_whatever_the_applications_analyze_has_found(store: TestStore) {
+    let db = Db::new(&store.url).await;
+    let bus = db.bus().await;
+    bus.send_all((0..2_000).map(|_| Outgoing::json("unknown", "1").queue("q"))).await.unwrap();
+    db.sql("insert into effects (n) values (1); analyze").await;
+    let plan = async || {
+        let mut transaction = bus.store().begin().await.unwrap();
+        let connection = transaction.connection().downcast_mut::<SqliteConnection>().unwrap();
+        let read =
+            "select * from postroad_messages where lane = (select 1) and seq >= 1 order by seq limit 9";
+        let explained = format!("{read}; explain query plan {read}");
+        let rows = connection.fetch_all(sqlx::raw_sql(sqlx::AssertSqlSafe(explained))).await.unwrap();
+        sqlx::Row::get::<String, _>(&rows[0], 3)
+    };
+    assert!(!plan().await.contains("postroad_messages_lane"), "the statistics do no harm");
+    bus.store().sweep(1).await.unwrap();
+    assert!(plan().await.contains("USING INDEX postroad_messages_lane (lane=? AND rowid>?)"));
+    assert_eq!(db.sql("select tbl from sqlite_stat1").await, "effects");
+}

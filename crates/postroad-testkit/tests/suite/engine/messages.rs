@@ -343,7 +343,7 @@ async fn each_limit_of_a_message_is_met_exactly(store: TestStore) {
         ("nested", 127, |n| Outgoing::json("deep", "[".repeat(n) + &"]".repeat(n)).queue("lab")),
     ];
     for (what, limit, message) in cases {
-        bus.send(message(limit)).await.unwrap_or_else(|error| panic!("{what}: {error}"));
+        bus.send_all([limit - 1, limit].map(message)).await.unwrap_or_else(|error| panic!("{what}: {error}"));
         for size in [limit + 1, (limit * 4).max(1 << 20)] {
             let error = bus.send(message(size)).await.unwrap_err();
             let is_ours = error.is(faults::OVER_LIMIT) || error.is(faults::INVALID_MESSAGE);
@@ -362,7 +362,7 @@ async fn each_limit_of_a_message_is_met_exactly(store: TestStore) {
     }
     assert_eq!(
         bus.store().count(postroad_core::store::Shelf::Queued, &Filter::default()).await.unwrap().count,
-        10
+        20
     );
 }
 

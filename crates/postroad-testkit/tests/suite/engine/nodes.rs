@@ -31,6 +31,7 @@ on_stores! { [Sqlite, Postgres]:
 on_stores! { [Postgres]:
     an_evicted_node_loses_its_locks_commits_nothing_and_joins_again,
     a_handler_that_never_gives_up_its_thread_is_reported_and_its_work_runs_again,
+    a_peer_waits_out_a_blocked_runtime_and_takes_its_work_only_once_it_has_stalled,
 }
 
 fn one_of_each_kind(acts: &[Act]) -> [Outgoing; 2] {
@@ -172,7 +173,7 @@ async fn many_random_crashes_dead_letter_nothing() {
         .map(|n| if n % 2 == 0 { Slow.into() } else { Outgoing::new(&Slow).key((n % 99).to_string()) });
     node.bus().send_all(messages).await.unwrap();
     for _ in 0..60 {
-        sleep(Duration::from_millis(random.bits() % 200)).await;
+        sleep(Duration::from_millis(random.below(200))).await;
         node.crash().await;
         node = start().await;
     }
@@ -286,16 +287,20 @@ async fn sqlite_refuses_a_second_node(store: TestStore) {
 
 async fn a_message_that_aborts_the_process_is_the_only_dead_letter(store: TestStore) {
     let bus = sender(&store).await;
-    for (round, keyed, tenants) in [(1, false, false), (2, true, false), (3, true, true)] {
+    let rounds =
+        [(false, false, None), (true, false, None), (true, true, None), (true, false, Some("member"))];
+    let rounds =
+        rounds.into_iter().filter(|it| it.2.is_none() || store.kind == postroad_testkit::Kind::Postgres);
+    for (round, (keyed, tenants, mode)) in (1..).zip(rounds) {
         let message = |n: i32| {
             let message = Outgoing::json("fragile", format!(r#"{{"fatal": {}}}"#, n == 150)).queue("fragile");
             let message = if tenants { message.tenant((n % 3).to_string()) } else { message };
-            if keyed { message.key(n.to_string()) } else { message }
+            if keyed { message.key(format!("{round} {n}")) } else { message }
         };
         let fatal = bus.send_all((0..300).map(message)).await.unwrap()[150].id;
         let mut runs = (0..60).map(|_| {
             let mut node = Command::new(env!("CARGO_BIN_EXE_fragile-node"));
-            node.arg(&store.url).current_dir(store.folder.path()).output().unwrap()
+            node.arg(&store.url).args(mode).current_dir(store.folder.path()).output().unwrap()
         });
         let survivor = tokio::task::block_in_place(|| runs.find(|output| output.status.success()))
             .expect("a node survives");
@@ -381,6 +386,29 @@ async fn a_blocked_runtime_keeps_its_heartbeat_until_it_counts_as_stalled(store:
     lab.open(1);
     tokio::task::block_in_place(|| process.join()).unwrap();
     assert_eq!(depth(&observer, "lab").await.ready, 0);
+}
+
+async fn a_peer_waits_out_a_blocked_runtime_and_takes_its_work_only_once_it_has_stalled(store: TestStore) {
+    let (lab, url) = (Lab::new(), store.url.clone());
+    numbers(&sender(&store).await, "create table effects (n bigint)").await.unwrap();
+    let app = || lab.app().heartbeat(Duration::from_millis(100), Duration::from_secs(5));
+    let blocked = app().hang_timeout(Duration::from_secs(8));
+    let process = std::thread::spawn(move || {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            let node = blocked.start(url).await.unwrap();
+            node.bus().send(job(1, [Act::Block(1), Act::Write])).await.unwrap();
+            reports(node.bus(), faults::MEMBERSHIP_LOST).await;
+            let stalls = node.bus().metrics().faults(faults::RUNTIME_STALLED);
+            node.shutdown().await.map(|()| stalls).unwrap()
+        })
+    });
+    lab.has_begun(1).await;
+    let peer = start(app(), &store).await;
+    eventually("the peer has run it", async || effects(peer.bus()).await == [1]).await;
+    assert_eq!(peer.bus().metrics().faults(faults::NODE_EVICTED), 0);
+    lab.open(1);
+    assert_eq!(tokio::task::block_in_place(|| process.join()).unwrap(), 1);
+    assert_eq!((effects(peer.bus()).await, lab.order()), (vec![1], vec![1, 1]));
 }
 
 async fn crashes_do_not_count_against_a_paused_queue(store: TestStore) {

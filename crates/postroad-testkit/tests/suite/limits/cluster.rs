@@ -1,7 +1,9 @@
 //! What limits promise about time, on three nodes and a virtual clock.
 
 use postroad::{Node, faults};
-use postroad_core::store::{Filter, Inspection, Permits, Shelf};
+use postroad_core::ledger::{GateId, Line};
+use postroad_core::store::*;
+use postroad_core::{Address, Lane};
 use postroad_stores::memory::Memory;
 use postroad_testkit::sighted;
 
@@ -235,6 +237,33 @@ async fn a_node_recalls_what_it_put_off_under_terms_that_have_changed() {
     // Nobody hastens them, as when they are committed just after the change.
     store.set_limit("customer", Some(Default::default())).await.unwrap();
     assert!(time_until(|| provider.count() == 90).await < SECOND * 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_line_that_nobody_is_left_to_recall_moves_again_once_a_node_is_evicted() {
+    let provider = Arc::<Provider>::default();
+    let (store, mut nodes) = three(|| provider.by_customer(&Limit::new("customer").concurrency(1))).await;
+    sleep(SECOND * 100).await;
+    // As a node leaves them that dies after the step ahead of them, and before its recall.
+    let (dying, wire) = nodes.remove(0);
+    store.control("pay", Control::Pause("charge".into())).await.unwrap();
+    sleep(SECOND * 5).await;
+    dying.bus().send_all((0..20).map(|n| charge(n, 7, 1))).await.unwrap();
+    let address = Address { queue: "pay".into(), subscription: None, name: "charge".into() };
+    let (id, lane) = (store.members().await.unwrap()[0].0, Lane::open(&address, Priority::Normal));
+    let claim = vec![Claim { lanes: vec![Cursor { lane, from: Cursor::START }], limit: 20 }];
+    let read = Read { node: id, since: None, follow: Vec::new(), claim, scan: Vec::new() };
+    let line = Line::of_limit("customer").0.of_gate(GateId::of_value("customer", None, "7"));
+    let put_off = |Stored { lane, seq, id, .. }| {
+        (Receipt { lane, seq, id, keyed: None }, Outcome::PutOff { delay: SECOND * 3_000, line })
+    };
+    let outcomes = Vec::from_iter(store.read(&read).await.unwrap().messages.into_iter().map(put_off));
+    assert_eq!(outcomes.len(), 20);
+    store.commit(id, &[Effects { outcomes, ..Effects::default() }]).await.unwrap();
+    store.control("pay", Control::Resume("charge".into())).await.unwrap();
+    wire.down.send_replace(true);
+    dying.crash().await;
+    assert!(time_until(|| provider.count() == 20).await < SECOND * 120);
 }
 
 #[tokio::test(start_paused = true)]

@@ -5,6 +5,7 @@ use std::process::Stdio;
 use postroad_testkit::servers::{PgBouncer, Postgres, Proxy, SmallDisk};
 use postroad_testkit::{Kind, TestStore, eventually, on_stores, patiently};
 use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Child;
 
 use crate::commands::examples::signal;
@@ -61,9 +62,16 @@ async fn it_passes_through_tls() {
 }
 
 #[tokio::test]
+async fn it_passes_through_a_unix_socket() {
+    let Some((server, folder)) = Postgres::start_with_socket() else { return };
+    briefly(&format!("{}?host={}", server.database(), folder.display())).await.printed("faults 6, ");
+}
+
+#[tokio::test]
 async fn it_refuses_what_it_cannot_do() {
     let store = TestStore::new(Kind::Sqlite).unwrap();
     postroad(&store, "verify --store memory://").await.ended(1, "use sqlite:// or postgres://");
+    postroad(&store, "verify --store sqlite://no/such/x.db").await.ended(1, "there is no folder no/such:");
     postroad(&store, "verify --every 0s").await.ended(2, "from 100ms to 1h");
     postroad(&store, "verify --duration 1s --faults 1").await.ended(2, "cannot be used with");
     postroad(&store, "verify --log no/such/folder").await.ended(1, "cannot write to no/such/folder");
@@ -126,6 +134,25 @@ impl Verifying {
         assert_passed(&report);
         assert_eq!(status, 0);
     }
+}
+
+#[tokio::test]
+async fn a_hangup_ends_its_faults_and_ctrl_c_then_gives_up_and_leaves_nothing_behind() {
+    let Some(server) = Postgres::shared() else { return };
+    let url = server.database();
+    let mut run = Verifying::start(server, &url, &url, "1h").await;
+    run.sql(server, "select send('unread', 'unknown', '0')");
+    signal(&run.process, "HUP").await;
+    let mut said = BufReader::new(run.process.stderr.take().unwrap()).lines();
+    for words in ["Ctrl-C gives up", "there is no result"] {
+        while !patiently(said.next_line()).await.unwrap().expect(words).contains(words) {}
+        if words.starts_with("Ctrl-C") {
+            signal(&run.process, "INT").await;
+        }
+    }
+    let output = run.process.wait_with_output().await.unwrap();
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
+    assert_eq!(server.psql(&url, "select count(*) from pg_namespace where nspname like 'postroad%'"), "0");
 }
 
 #[tokio::test]

@@ -1,15 +1,16 @@
 //! Sends that cross stores.
 
-use postroad::{Tenant, faults};
+use postroad::{Result, Step, Tenant, faults};
 use postroad_core::NodeId;
 use postroad_testkit::servers::{Postgres, Proxy};
 use postroad_testkit::{TestStore, eventually, on_stores, sighted};
 
 use super::*;
-use crate::engine::lab::{Act, Lab, dead, job};
+use crate::engine::lab::{Act, Job, Lab, dead, job};
 
 on_stores!([Sqlite, Postgres]: a_send_crosses_stores_only_if_it_commits_and_in_order);
-on_stores!([Postgres]: a_relay_whose_answer_is_lost_delivers_once, plain_sql_for_a_tenant_is_handled_in_its_store);
+on_stores!([Postgres]: a_relay_whose_answer_is_lost_delivers_once, plain_sql_for_a_tenant_is_handled_in_its_store,
+    cancelling_a_publish_removes_the_copy_here_and_refuses_for_the_one_on_its_way);
 
 async fn a_send_crosses_stores_only_if_it_commits_and_in_order(store: TestStore) {
     let lab = Lab::new();
@@ -59,4 +60,37 @@ async fn plain_sql_for_a_tenant_is_handled_in_its_store(store: TestStore) {
         numbers(wrong, send).await.unwrap();
     }
     assert_eq!(effects_of(&node, [&a, &b]).await, [vec![], vec![1, 1]]);
+}
+
+async fn cancelling_a_publish_removes_the_copy_here_and_refuses_for_the_one_on_its_way(store: TestStore) {
+    async fn take(lab: &Lab, job: Job, step: &mut Step) -> Result {
+        lab.handle(job, step).await.map(drop)
+    }
+    let (server, near, far) = (Postgres::shared().unwrap(), Lab::new(), Lab::new());
+    let proxy = Proxy::start(server.port());
+    let app = App::new("lab").subscribe_with("near", near.clone(), take);
+    let app = app.subscribe_with("far", far.clone(), take);
+    let node =
+        app.ancillary("far", proxy.url(&server.database()), ["lab/far"]).start(&store.url).await.unwrap();
+    let bus = node.bus();
+    bus.store().set_paused("lab/near", true).await.unwrap();
+    proxy.refuse(true);
+    proxy.cut();
+    let id = bus.publish(job(1, [])).await.unwrap().id;
+    eventually("one copy is a parcel", async || {
+        bus.store()
+            .locate(&[id])
+            .await
+            .unwrap()
+            .iter()
+            .any(|(_, it)| it.message.address.name == "postroad.relay")
+    })
+    .await;
+    let refused = bus.message(id).cancel().await.unwrap_err();
+    assert!(refused.is(faults::REPAIR_REFUSED) && refused.message().contains("cancel it there"), "{refused}");
+    bus.store().set_paused("lab/near", false).await.unwrap();
+    proxy.refuse(false);
+    far.has_begun(1).await;
+    node.until_idle().await.unwrap();
+    assert_eq!((near.order(), far.order()), (vec![], vec![1]));
 }

@@ -29,7 +29,7 @@ on_brokers! {
     a_long_header_or_id_costs_at_most_its_message: RabbitMq Nats Redis Mqtt Kafka Aws;
     what_a_listener_has_not_acknowledged_comes_again_in_order: RabbitMq Nats Redis Mqtt;
     an_exchange_that_routes_nowhere_has_not_delivered: RabbitMq;
-    consuming_resumes_when_the_queue_is_deleted: RabbitMq Nats Redis;
+    consuming_resumes_when_the_queue_is_deleted: RabbitMq Nats Redis Aws;
     one_id_reaches_two_subjects_of_a_stream_and_can_be_sent_again: Nats;
     a_message_goes_back_more_often_than_its_queue_would_deliver_it: RabbitMq;
     a_backlog_that_keeps_going_back_holds_up_no_other_tenant: Redis;
@@ -38,7 +38,10 @@ on_brokers! {
     a_topic_with_no_subscription_is_waited_for_and_one_id_reaches_two_queues: Aws;
     a_wildcard_that_no_one_stream_covers_is_refused: Nats;
     shutdown_ends_though_the_broker_has_gone_silent: RabbitMq Nats Redis Mqtt Aws;
-    idleness_is_no_fault: RabbitMq Nats Redis Mqtt Aws;
+    idleness_is_no_fault: RabbitMq Nats Redis Mqtt Kafka Aws;
+    a_queue_that_redrives_gets_nothing_back: Aws;
+    a_fifo_queue_takes_one_id_twice_and_gives_again_what_a_lost_read_has_taken: Aws;
+    the_clients_of_webhooks_and_of_aws_verify_their_server: Redis;
 }
 
 async fn tls_and_a_login_work_and_a_wrong_password_is_not_shown(broker: &Broker, name: &str) {
@@ -155,6 +158,7 @@ async fn consuming_resumes_when_the_queue_is_deleted(broker: &Broker, name: &str
             )
             .await
         }
+        "sqs:" => foreign::boto(broker, &format!("sqs.delete_queue(QueueUrl=url('{name}'))")),
         _ => _ = foreign::redis_cli(broker, &["DEL", name]),
     }
     node.bus().send(note("k", 1)).await.unwrap();
@@ -332,4 +336,71 @@ async fn shutdown_ends_though_the_broker_has_gone_silent(broker: &Broker, name: 
     proxy.refuse(true);
     proxy.silence();
     node.shutdown().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn what_kafkas_client_has_only_buffered_is_not_sent_and_holds_up_no_shutdown() {
+    let Some(mut broker) = Broker::start(Kafka) else { return };
+    let (far, endpoint) = (Far::new(), Endpoint::new(broker.url("q")).timeout(AGES));
+    let app = far.app().relay(Relay::queue("out", endpoint.clone())).listen(Listener::new("in", endpoint));
+    let store = TestStore::new(Kind::Sqlite).unwrap();
+    let node = app.drain_timeout(SECOND).start(&store.url).await.unwrap();
+    node.bus().send(note("k", 0)).await.unwrap();
+    far.has([0]).await;
+    patiently(node.until_idle()).await.unwrap();
+    broker.kill();
+    node.bus().send(note("", 1)).await.unwrap();
+    eventually("the relay has it", async || depth(node.bus(), "out").await.claimed == 1).await;
+    patiently(node.shutdown()).await.unwrap();
+    assert_eq!(depth(&Bus::connect(&store.url).await.unwrap(), "out").await.ready, 1);
+}
+
+async fn a_queue_that_redrives_gets_nothing_back(broker: &Broker, name: &str) {
+    foreign::boto(
+        broker,
+        &format!(
+            "dead = sqs.get_queue_attributes(QueueUrl=sqs.create_queue(QueueName='{name}-dead')['QueueUrl'], AttributeNames=['QueueArn'])
+policy = json.dumps(dict(deadLetterTargetArn=dead['Attributes']['QueueArn'], maxReceiveCount=1))
+sqs.create_queue(QueueName='{name}', Attributes=dict(RedrivePolicy=policy))"
+        ),
+    );
+    let far = Far::new();
+    let (listening, node) = (half_asleep(&far, &broker.url(name)).await, relay(broker.url(name)).await);
+    node.bus().send(note("", 1).tenant("asleep")).await.unwrap();
+    eventually("it is stored", async || metric(&listening, "transport_received_total") == 1).await;
+    assert_eq!((metric(&listening, "transport_put_back_total"), far.numbers()), (0, vec![]));
+    listening.bus().enable_tenant("asleep").await.unwrap();
+    far.has([1]).await;
+}
+
+async fn a_fifo_queue_takes_one_id_twice_and_gives_again_what_a_lost_read_has_taken(
+    broker: &Broker,
+    name: &str,
+) {
+    let (far, proxy, name) = (Far::new(), Proxy::start(broker.port()), &format!("{name}.fifo"));
+    publish(
+        &broker.url(name).into(),
+        &[raw(Some("x"), "k", 1), raw(Some("x"), "k", 1), raw(Some("y"), "k", 2)],
+    )
+    .await;
+    foreign::boto(
+        broker,
+        &format!("sqs.set_queue_attributes(QueueUrl=url('{name}'), Attributes=dict(VisibilityTimeout='5'))"),
+    );
+    proxy.lose_answer_to(b"ReceiveMessage");
+    let listening = far.listen(broker.url_at(proxy.port(), name)).await;
+    far.has([1, 2]).await;
+    listening.until_drained().await.unwrap();
+    assert!(proxy.tripped() == 1 && metric(&listening, "transport_received_total") >= 3);
+}
+
+/// Any server will do whose certificate nobody vouches for.
+async fn the_clients_of_webhooks_and_of_aws_verify_their_server(broker: &Broker, name: &str) {
+    let port = url::Url::parse(&broker.tls_url(name)).unwrap().port().unwrap();
+    let server = format!("https://127.0.0.1:{port}");
+    for url in [format!("sqs://id:key@{name}?region=us-east-1&endpoint={server}"), server] {
+        let node = relay(url).await;
+        node.bus().send(note("", 1)).await.unwrap();
+        is_held_up(&node, "ertificate").await;
+    }
 }

@@ -19,6 +19,18 @@ pub fn redis_cli(broker: &Broker, words: &[&str]) -> Option<String> {
     Some(output(Command::new(client("redis-cli")?).args(["--no-auth-warning", "-u", &url]).args(words)))
 }
 
+/// Runs Python that has a client `sqs`, and a function that gives a queue's `url`.
+pub fn boto(broker: &Broker, code: &str) {
+    let script = format!(
+        "import boto3, json
+sqs = boto3.client('sqs', 'us-east-1', endpoint_url='http://127.0.0.1:{}', aws_access_key_id='id', aws_secret_access_key='key')
+def url(name): return sqs.get_queue_url(QueueName=name)['QueueUrl']
+{code}",
+        broker.port()
+    );
+    output(Command::new(python().unwrap()).args(["-c", &script]));
+}
+
 /// Speaks to NATS by hand, and waits for a line with these words on the subject `answer`.
 pub async fn nats(broker: &Broker, lines: impl AsRef<[u8]>, words: &str) -> BufReader<tokio::net::TcpStream> {
     let mut stream =
@@ -154,4 +166,50 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Echo).serve_forever()
         patiently(node.until_idle()).await.unwrap();
     }
     far.has([11, 12, 21, 22]).await;
+}
+
+/// Has a listener take the note that `write` sends, and returns its header `Größe`.
+async fn is_handled(kind: BrokerKind, write: impl AsyncFnOnce(&Broker, &str)) -> Option<String> {
+    let (broker, name, far) = (Broker::shared(kind)?, fresh_name(), Far::new());
+    let app = far.app().listen(Listener::new("in", broker.url(&name)).default_type("note"));
+    let listening = app.start("memory://").await.unwrap();
+    patiently(listening.until_drained()).await.unwrap();
+    write(broker, &name).await;
+    far.has([1]).await;
+    Some(far.seen().remove(0).header.unwrap_or_default())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn headers_that_are_not_text_are_handled_from_redis_kafka_and_sqs() {
+    const BODY: &str = r#"[null,1,""]"#;
+    let redis = is_handled(BrokerKind::Redis, async |broker, name| {
+        let client =
+            redis::Client::open(format!("redis://{}@127.0.0.1:{}", Broker::LOGIN, broker.port())).unwrap();
+        let mut add = redis::cmd("XADD");
+        add.arg(&[name, "*", "body", BODY, "Größe"]).arg(b"\xff1").arg(b"\xfe").arg("its name is none");
+        add.exec_async(&mut client.get_multiplexed_async_connection().await.unwrap()).await.unwrap();
+    });
+    let kafka = is_handled(BrokerKind::Kafka, async |broker, name| {
+        use rdkafka::message::{Header, OwnedHeaders};
+        use rdkafka::producer::{FutureProducer, FutureRecord};
+        let mut config = rdkafka::ClientConfig::new();
+        let producer: FutureProducer =
+            config.set("bootstrap.servers", format!("127.0.0.1:{}", broker.port())).create().unwrap();
+        let headers = OwnedHeaders::new().insert(Header { key: "Größe", value: Some(b"\xff1") });
+        producer
+            .send(FutureRecord::to(name).key(b"\xfe").payload(BODY).headers(headers), AGES)
+            .await
+            .unwrap();
+    });
+    let sqs = is_handled(BrokerKind::Aws, async |broker, name| {
+        let odd = "dict(odd=dict(DataType='Binary', BinaryValue=b'\\xff1'))";
+        boto(
+            broker,
+            &format!(
+                "sqs.send_message(QueueUrl=url('{name}'), MessageBody='{BODY}', MessageAttributes={odd})"
+            ),
+        );
+    });
+    let (redis, kafka, _) = tokio::join!(redis, kafka, sqs);
+    assert!(redis.into_iter().chain(kafka).all(|header| header == "\\xff1"));
 }

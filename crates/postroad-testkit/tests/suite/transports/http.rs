@@ -78,3 +78,14 @@ async fn a_signed_request_is_a_duplicate_whatever_its_other_headers_say() {
     patiently(listening.until_drained()).await.unwrap();
     assert_eq!(far.numbers(), [1]);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_request_with_no_id_and_a_header_that_is_not_text_is_handled() {
+    let (far, port) = (Far::new(), postroad_testkit::servers::lasting_port());
+    let listening = far.listen(format!("http://127.0.0.1:{port}/")).await;
+    patiently(listening.until_drained()).await.unwrap();
+    let mut stream = tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+    let request = b"POST / HTTP/1.1\r\nhost: here\r\npostroad-type: note\r\nodd: \xff1\r\ncontent-length: 11\r\n\r\n[null,1,\"\"]";
+    tokio::io::AsyncWriteExt::write_all(&mut stream, request).await.unwrap();
+    far.has([1]).await;
+}

@@ -6,10 +6,12 @@ use postroad_testkit::servers::Postgres;
 use tokio_postgres::{Client, GenericClient, NoTls};
 
 use super::*;
+use crate::databases::shop::Db;
 use crate::engine::lab::{DAY, effects};
 
 on_stores!([Postgres]:
     a_statement_stores_what_a_send_does_and_only_if_it_commits,
+    statements_with_the_same_ids_in_opposite_orders_do_not_deadlock,
     a_steps_statement_commits_its_sends_its_reply_and_its_record,
     a_statement_raises_an_error_once_its_claim_is_lost,
     steps_by_another_driver_commit_once_and_in_order_through_kills,
@@ -77,6 +79,25 @@ async fn a_statement_stores_what_a_send_does_and_only_if_it_commits(store: TestS
     };
     assert_eq!(rows("theirs"), rows("ours"));
     assert!(theirs.send_statement([note("", 1).unique("u")]).await.unwrap_err().is(faults::INVALID_MESSAGE));
+}
+
+async fn statements_with_the_same_ids_in_opposite_orders_do_not_deadlock(store: TestStore) {
+    let (bus, db) = (Bus::connect(&store.url).await.unwrap(), Db::existing(&store.url));
+    let of = async |ids: &[u32]| {
+        bus.send_statement(ids.iter().map(|n| note("", *n).id(n.to_string()))).await.unwrap()
+    };
+    let (mut middle, up, down) =
+        (connect(&store.url).await, connect(&store.url).await, connect(&store.url).await);
+    // Both get as far as this one, so in their own orders each would then hold what the other needs.
+    let middle = middle.transaction().await.unwrap();
+    run(&middle, &of(&[2]).await).await.unwrap();
+    let (rising, falling) = (of(&[1, 2, 3]).await, of(&[3, 2, 1]).await);
+    let (first, second, ()) = tokio::join!(run(&up, &rising), run(&down, &falling), async {
+        let waiting = "from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'";
+        db.until(&format!("(select count(*) {waiting}) = 2")).await;
+        middle.rollback().await.unwrap();
+    });
+    assert_eq!(first.unwrap() + second.unwrap(), 3);
 }
 
 struct Driver {

@@ -1,5 +1,7 @@
 //! Streams, their log, readers and documents.
 
+use std::collections::BTreeMap;
+
 use postroad_core::events::{Appending, Fact, Stream};
 use postroad_core::readers::ReaderRow;
 
@@ -23,6 +25,36 @@ impl Model {
             facts: (0..1 + self.below(2)).map(fact).collect(),
             marks: None,
         }
+    }
+
+    /// Archives the oldest events that are left, or tries those of the last segment again.
+    pub(super) async fn archive(&mut self) {
+        let last = self.rig.segment(None).await.unwrap();
+        let events = self.rig.log(last.as_ref().map_or(0, |it| it.last), 1 + self.below(3)).await.unwrap();
+        let checksum = self.entropy.message_id();
+        if let Some(last) = last.filter(|_| self.one_in(4)) {
+            self.answer("again", &self.rig.archive(&last, &[]).await);
+        } else if let Some((first, last)) = events.first().zip(events.last()) {
+            let whole =
+                Piece { location: self.any(&["x", "y"]).into(), object: "o".into(), bytes: 0..9, checksum };
+            let segment = Segment {
+                first: first.position.unwrap(),
+                last: last.position.unwrap(),
+                began: first.at,
+                whole,
+            };
+            let ends = BTreeMap::from_iter(events.iter().map(|event| (event.stream.id(), event.version)));
+            let extent = |(stream, version)| Extent { stream, version, bytes: 1..version + 1, checksum };
+            self.answer(
+                &segment,
+                &self.rig.archive(&segment, &Vec::from_iter(ends.into_iter().map(extent))).await,
+            );
+        }
+        let position = 1 + self.below(6) as u64;
+        self.answer("relocate", &self.rig.relocate(self.any(&["x", "y"]), self.any(&["x", "z"])).await);
+        self.answer(("segment", position), &self.rig.segment(Some(position)).await);
+        self.answer("time", &self.rig.time_of(position).await);
+        self.answer("extent", &self.rig.extent(&self.stream(), self.below(3) as u64).await);
     }
 
     pub(super) async fn events(&mut self) {

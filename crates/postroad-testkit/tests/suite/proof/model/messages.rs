@@ -54,7 +54,7 @@ impl Model {
         letter
     }
 
-    fn letters(&mut self, count: usize) -> Vec<Letter> {
+    pub(super) fn letters(&mut self, count: usize) -> Vec<Letter> {
         let letters = Vec::from_iter((0..count).map(|_| self.letter()));
         letters.iter().for_each(|letter| self.note(letter));
         letters

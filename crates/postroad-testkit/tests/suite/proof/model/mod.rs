@@ -10,6 +10,7 @@ mod events;
 mod instances;
 mod messages;
 mod registers;
+mod tenants;
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -41,7 +42,7 @@ struct Model {
 
 impl Model {
     fn below(&self, bound: usize) -> usize {
-        self.entropy.bits() as usize % bound
+        self.entropy.below(bound as u64) as usize
     }
 
     fn one_in(&self, odds: usize) -> bool {
@@ -107,7 +108,7 @@ impl Model {
     }
 
     async fn call(&mut self) {
-        match self.below(40) {
+        match self.below(45) {
             0..7 => self.send().await,
             7..11 => self.read().await,
             11..19 => self.commit().await,
@@ -121,7 +122,11 @@ impl Model {
             34..36 => self.events().await,
             36..38 => self.agents().await,
             38 => self.keyring().await,
-            _ => self.limits().await,
+            39 => self.limits().await,
+            40 | 41 => self.tenants().await,
+            42 => self.receive().await,
+            43 => self.records().await,
+            _ => self.archive().await,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The keyring, and named limits.
+//! The keyring, named limits and the audit log.
 
 use postroad_core::ledger::{Bid, GateId, Line, Stock, Terms};
 
@@ -38,6 +38,17 @@ impl Model {
         ];
         let which = self.any(&lists);
         self.answer(which, &self.rig.list_subjects(which, 2).await);
+    }
+
+    pub(super) async fn records(&mut self) {
+        let (why, arguments) = (self.tenant(), self.below(100).to_string());
+        let number =
+            self.rig.audit(&Change { who: "é".into(), why, action: "a".into(), arguments }).await.unwrap();
+        if self.one_in(2) {
+            self.answer("conclude", &self.rig.conclude(number, "1").await);
+        }
+        let log = self.rig.audit_log(number + self.below(2) as i64, 1 + self.below(3)).await.unwrap();
+        self.note(Vec::from_iter(log.into_iter().map(|entry| Audited { number: 0, ..entry })));
     }
 
     pub(super) async fn limits(&mut self) {
