@@ -4,7 +4,7 @@
 //! was spent. So no window of that length has more steps than there are tokens, whatever the nodes' clocks say.
 //! A node holds a stock of both, and goes on using what it *keeps* while it trades: nothing is ever taken from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
@@ -76,12 +76,13 @@ impl GateId {
 /// What a message that was put off waits for. It is a stored format, and a collision only wakes a message early.
 ///
 /// A limit's lines are positive: 23 bits for the limit, 37 for the value, and 3 for the priority, the highest first.
-/// A group's are negative.
+/// A group's are negative: those of members in the lower half, and those of seals in the upper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Line(pub i64);
 
 impl Line {
     const OF_A_LIMIT: i64 = (1 << 40) - 1;
+    const OF_SEALS: i64 = 1 << 62;
 
     /// The first and the last line of a limit.
     pub fn of_limit(limit: &str) -> (Self, Self) {
@@ -110,12 +111,24 @@ impl Line {
 
     /// That of a paused group's members.
     pub fn of_members(group: &str) -> Self {
-        Self(hash(&["members", group]) & !7 | i64::MIN)
+        Self(hash(&["members", group]) & !7 & !Self::OF_SEALS | i64::MIN)
+    }
+
+    /// The first and the last of each range of lines that has the members of any group but these.
+    pub fn of_members_except<'a>(groups: impl Iterator<Item = &'a str>) -> Vec<(Self, Self)> {
+        let skipped = BTreeSet::from_iter(groups.map(Self::of_members));
+        let firsts = [i64::MIN].into_iter().chain(skipped.iter().map(|line| line.0 + 1));
+        let ends = skipped.iter().map(|line| line.0).chain([i64::MIN | Self::OF_SEALS]);
+        firsts
+            .zip(ends)
+            .filter(|(first, end)| first < end)
+            .map(|(first, end)| (Self(first), Self(end - 1)))
+            .collect()
     }
 
     /// That of the messages that have sealed a group.
     pub fn of_seals(group: &str) -> Self {
-        Self(hash(&["seals", group]) & !7 | i64::MIN)
+        Self(hash(&["seals", group]) & !7 | Self::OF_SEALS | i64::MIN)
     }
 }
 

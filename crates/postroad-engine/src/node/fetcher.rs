@@ -182,6 +182,9 @@ impl Fetcher {
 
     fn read(&mut self, inventory: &mut Inventory, quiet: bool, now: Instant) -> Option<Request> {
         let yielding = now < self.at.backlog;
+        if !(self.poll_due || self.woken || inventory.has_unread()) {
+            return None;
+        }
         let (mut read, unread) = inventory.plan_read(self.node, quiet, yielding);
         if !(unread && !yielding || self.poll_due || self.woken && inventory.has_room()) {
             return None;
@@ -237,11 +240,13 @@ impl Fetcher {
                     self.at.survey = now;
                     context.vault.forget();
                 }
-                // A lane stays unread while another node has its rows locked; do not spin on it.
                 let queues = page.paused.iter().map(|queue| (queue.clone(), true, None)).collect();
                 let rules =
                     Rules { queues, controls: std::mem::take(&mut page.controls), ..Rules::default() };
-                let stuck = !inventory.take_page(page, now) && inventory.plan_read(self.node, true, false).1;
+                // A lane stays unread while another node has its rows locked; do not spin on it.
+                let stuck = !inventory.take_page(page, now)
+                    && inventory.has_unread()
+                    && inventory.plan_read(self.node, true, false).1;
                 if inventory.take_controls(&rules.controls) {
                     self.at.survey = now;
                 }

@@ -28,6 +28,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 pub(crate) use gauges::{Sweeper, read_gauges};
 pub(crate) use heartbeat::Running;
 use postroad_core::store::{MAIN, Outlook};
@@ -112,7 +113,13 @@ impl Backoff {
 }
 
 impl Node {
-    pub(crate) async fn start(context: Arc<Context>) -> Result<Self> {
+    /// Boxed, or each crate that starts a node would compile all of the node's tasks again.
+    #[inline(never)]
+    pub(crate) fn start(context: Arc<Context>) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::begin(context))
+    }
+
+    async fn begin(context: Arc<Context>) -> Result<Self> {
         let (id, joins) = (context.entropy.node_id(), context.wiring.settings.mode != Mode::SendOnly);
         // A harness has done so, and starts many nodes.
         if context.probe.is_none() && joins {

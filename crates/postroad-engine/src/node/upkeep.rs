@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use postroad_core::groups::Halt;
+use postroad_core::ledger::Line;
 use postroad_core::{Counter, NodeId, Result, after, faults};
 use tokio::time::{Instant, sleep};
 
@@ -20,7 +22,7 @@ const LEAST_BATCH: usize = 50;
 /// A smaller index is never rebuilt.
 const SWOLLEN_BYTES: u64 = 16 << 20;
 
-/// Removes a store's records whose time is up. On the node that tends it, also restarts the lines of limits, and reports
+/// Removes a store's records whose time is up. On the node that tends it, also restarts its lines, and reports
 /// what the doctor finds.
 pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
     let heartbeat = main.wiring.settings.heartbeat;
@@ -42,11 +44,8 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
                 // A test harness holds types back and moves the clock on purpose.
                 let tends = context.probe.is_none() && context.tends(&site);
                 let now = main.governor.partings.load(Relaxed);
-                // The node on which a message begins recalls those behind it, and may have ended before it could.
                 if tends && partings != Some(now) {
-                    for limit in &main.wiring.limits {
-                        hasten_in(&context, &limit.name).await?;
-                    }
+                    restart_lines(&context).await?;
                     partings = Some(now);
                 }
                 let examined = async {
@@ -63,6 +62,23 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
             }
         }
     }
+}
+
+/// Makes the recalls that a node may have owed when it ended: to those behind the last message that it began under a
+/// limit, and to members that it put off while their group was being resumed.
+async fn restart_lines(context: &Arc<Context>) -> Result<()> {
+    for limit in &context.wiring.limits {
+        hasten_in(context, &limit.name).await?;
+    }
+    let mut halted = Vec::new();
+    for there in [context].into_iter().chain(&context.main) {
+        halted.extend(there.guard(false, there.store.orders(&[])).await?.halted);
+    }
+    let paused = halted.iter().filter(|(_, halt)| *halt == Halt::Paused).map(|(group, _)| group.as_str());
+    for (first, last) in Line::of_members_except(paused) {
+        context.guard(true, context.store.hasten(first, last, true)).await?;
+    }
+    Ok(())
 }
 
 /// Returns whether there is more to remove.

@@ -51,6 +51,11 @@ impl Inventory {
         Cursor { lane, from: known.copied().unwrap_or(otherwise) }
     }
 
+    pub fn has_unread(&self) -> bool {
+        !self.unscanned.is_empty()
+            || self.queues.iter().flat_map(|queue| &queue.unread).any(|it| !it.is_empty())
+    }
+
     /// The queue and the way of a lane, if this node reads it.
     pub(super) fn reader_of(&self, lane: Lane) -> Option<(usize, usize)> {
         let &(queue, way) = self.homes.get(&lane.base()).filter(|_| !lane.is_key())?;

@@ -240,30 +240,37 @@ async fn a_node_recalls_what_it_put_off_under_terms_that_have_changed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_line_that_nobody_is_left_to_recall_moves_again_once_a_node_is_evicted() {
+async fn lines_that_nobody_is_left_to_recall_move_again_once_a_node_is_evicted() {
     let provider = Arc::<Provider>::default();
     let (store, mut nodes) = three(|| provider.by_customer(&Limit::new("customer").concurrency(1))).await;
-    sleep(SECOND * 100).await;
-    // As a node leaves them that dies after the step ahead of them, and before its recall.
-    let (dying, wire) = nodes.remove(0);
+    let (dying, bus) = (nodes.remove(0).0, nodes[0].0.bus());
     store.control("pay", Control::Pause("charge".into())).await.unwrap();
-    sleep(SECOND * 5).await;
-    dying.bus().send_all((0..20).map(|n| charge(n, 7, 1))).await.unwrap();
+    sleep(SECOND * 100).await;
+    let member = |n| charge(n, 7, 1).group(["behind", "resumed", "paused"][n as usize / 10]);
+    bus.send_all((0..30).map(member).chain([charge(30, 7, 1).seals("paused")])).await.unwrap();
+    bus.group("paused").pause().await.unwrap();
+    // As a node leaves them that dies just before its recalls.
     let address = Address { queue: "pay".into(), subscription: None, name: "charge".into() };
-    let (id, lane) = (store.members().await.unwrap()[0].0, Lane::open(&address, Priority::Normal));
-    let claim = vec![Claim { lanes: vec![Cursor { lane, from: Cursor::START }], limit: 20 }];
-    let read = Read { node: id, since: None, follow: Vec::new(), claim, scan: Vec::new() };
-    let line = Line::of_limit("customer").0.of_gate(GateId::of_value("customer", None, "7"));
-    let put_off = |Stored { lane, seq, id, .. }| {
-        (Receipt { lane, seq, id, keyed: None }, Outcome::PutOff { delay: SECOND * 3_000, line })
+    let (node, lane) = (store.members().await.unwrap()[0].0, Lane::open(&address, Priority::Normal));
+    let claim = vec![Claim { lanes: vec![Cursor { lane, from: Cursor::START }], limit: 30 }];
+    let read = Read { node, since: None, follow: Vec::new(), claim, scan: Vec::new() };
+    let of_limit = Line::of_limit("customer").0.of_gate(GateId::of_value("customer", None, "7"));
+    let lines = [of_limit, Line::of_members("resumed"), Line::of_members("paused")];
+    let put_off = |(n, Stored { lane, seq, id, .. }): (usize, Stored)| {
+        (
+            Receipt { lane, seq, id, keyed: None },
+            Outcome::PutOff { delay: SECOND * 3_000, line: lines[n / 10] },
+        )
     };
-    let outcomes = Vec::from_iter(store.read(&read).await.unwrap().messages.into_iter().map(put_off));
-    assert_eq!(outcomes.len(), 20);
-    store.commit(id, &[Effects { outcomes, ..Effects::default() }]).await.unwrap();
+    let outcomes = store.read(&read).await.unwrap().messages.into_iter().enumerate().map(put_off).collect();
+    store.commit(node, &[Effects { outcomes, ..Effects::default() }]).await.unwrap();
     store.control("pay", Control::Resume("charge".into())).await.unwrap();
-    wire.down.send_replace(true);
+    let waiting = async || store.list(Shelf::Timers, &Filter::default(), 0, 99).await.unwrap();
+    let before = waiting().await;
     dying.crash().await;
     assert!(time_until(|| provider.count() == 20).await < SECOND * 120);
+    let is_untouched = |entry: &Entry| before.iter().any(|old| old.message == entry.message);
+    assert_eq!(waiting().await.iter().filter(|entry| is_untouched(entry)).count(), 11);
 }
 
 #[tokio::test(start_paused = true)]

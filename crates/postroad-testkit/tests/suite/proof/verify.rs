@@ -245,8 +245,17 @@ mod it_notices_the_removal_of {
 
     #[tokio::test]
     async fn the_fence() {
-        let Some((server, run)) = start("300ms").await else { return };
+        let Some((server, run)) = start("1h").await else { return };
         run.rewrite(server, "finish", "raise exception", "raise debug");
+        // Each heartbeat recovers the claims of running steps. Its own faults can take minutes to pause one at that moment.
+        let recover = "create function recover() returns trigger language plpgsql set search_path from current as $$
+                       begin
+                           update messages set owner = null, xid = pg_current_xact_id() where ctid = any (array(
+                               select ctid from messages where owner is not null for update skip locked));
+                           return null;
+                       end $$;
+                       create trigger recover after update on nodes execute function recover()";
+        run.sql(server, recover);
         assert_found(run.ended().await, "duplicated");
     }
 

@@ -187,7 +187,10 @@ async fn headers_that_are_not_text_are_handled_from_redis_kafka_and_sqs() {
             redis::Client::open(format!("redis://{}@127.0.0.1:{}", Broker::LOGIN, broker.port())).unwrap();
         let mut add = redis::cmd("XADD");
         add.arg(&[name, "*", "body", BODY, "Größe"]).arg(b"\xff1").arg(b"\xfe").arg("its name is none");
-        add.exec_async(&mut client.get_multiplexed_async_connection().await.unwrap()).await.unwrap();
+        let patient =
+            redis::AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let mut connection = client.get_multiplexed_async_connection_with_config(&patient).await.unwrap();
+        add.exec_async(&mut connection).await.unwrap();
     });
     let kafka = is_handled(BrokerKind::Kafka, async |broker, name| {
         use rdkafka::message::{Header, OwnedHeaders};
