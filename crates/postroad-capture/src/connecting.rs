@@ -2,18 +2,34 @@
 
 use std::fmt::Display;
 
-use postroad_core::Result;
+use postroad_core::{Error, Result, faults};
 use sqlx::ConnectOptions;
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
+use tokio::time::timeout;
 use url::{Url, form_urlencoded};
 
-use crate::source::refused;
+use crate::Capture;
+use crate::source::{PATIENCE, interrupted, refused};
 
 const ROOTS: [&str; 3] = ["sslrootcert", "ssl-root-cert", "ssl-ca"];
 const OTHERS: [&str; 8] = ["sslmode", "ssl-mode", "host", "hostaddr", "port", "dbname", "user", "password"];
 
-/// sqlx's options, and a URL for replication that has all of them in its query.
-pub(crate) fn parse(url: &str, password: Option<String>) -> Result<(PgConnectOptions, String)> {
+/// sqlx's options with the present password, and a URL for replication that has all of them in its query.
+pub(crate) async fn of(capture: &Capture) -> Result<(PgConnectOptions, String)> {
+    let Some(source) = &capture.password else { return parse(&capture.source, None) };
+    let given = timeout(PATIENCE, source()).await.unwrap_or_else(|_| Err("it gave no answer".into()));
+    parse(
+        &capture.source,
+        Some(given.map_err(|error| interrupted(format!("its password could not be had: {error}")))?),
+    )
+}
+
+/// A password that rotates may be right at the next try.
+pub(crate) fn failed(capture: &Capture, error: Error) -> Error {
+    if capture.password.is_some() { faults::CAPTURE_INTERRUPTED.error(error.message()) } else { error }
+}
+
+fn parse(url: &str, password: Option<String>) -> Result<(PgConnectOptions, String)> {
     let unusable =
         |why: &dyn Display| refused(format!("the source is not a usable `postgres://` URL: {why}"));
     let given = Url::parse(url).map_err(|error| unusable(&error))?;

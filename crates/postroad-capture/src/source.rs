@@ -8,8 +8,8 @@ use sqlx::postgres::PgRow;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tokio::time::{sleep, timeout};
 
-use crate::Capture;
 use crate::rows::{Column, Table};
+use crate::{Capture, connecting};
 
 /// How long the source may take to answer, and how long it waits for a capture that has frozen.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
@@ -58,8 +58,6 @@ fn ids(tables: &[Table]) -> Vec<i64> {
 
 pub(crate) struct Source {
     connection: PgConnection,
-    /// For a replication connection to the same database.
-    pub replication: String,
 }
 
 pub(crate) struct Slot {
@@ -73,19 +71,9 @@ const END: &str = "case when pg_is_in_recovery() then pg_last_wal_replay_lsn() e
 impl Source {
     /// `name` is that of its session.
     pub async fn connect(capture: &Capture, name: &str) -> Result<Self> {
-        let password = match &capture.password {
-            Some(source) => {
-                let given =
-                    timeout(PATIENCE, source()).await.unwrap_or_else(|_| Err("it gave no answer".into()));
-                Some(given.map_err(|error| interrupted(format!("its password could not be had: {error}")))?)
-            }
-            None => None,
-        };
-        let (options, replication) = crate::connecting::parse(&capture.source, password)?;
-        let mut source = Self {
-            connection: ask(PgConnection::connect_with(&options.application_name(name))).await?,
-            replication,
-        };
+        let (options, _) = connecting::of(capture).await?;
+        let connected = ask(PgConnection::connect_with(&options.application_name(name))).await;
+        let mut source = Self { connection: connected.map_err(|error| connecting::failed(capture, error))? };
         let idle = PATIENCE.as_millis();
         let settings = format!(
             "set row_security = off; set idle_session_timeout = {idle}; set idle_in_transaction_session_timeout = {idle}"

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use postroad_core::groups::Halt;
 use postroad_core::ledger::Line;
+use postroad_core::store::Wake;
 use postroad_core::{Counter, NodeId, Result, after, faults};
 use tokio::time::{Instant, sleep};
 
@@ -45,8 +46,10 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
                 let tends = context.probe.is_none() && context.tends(&site);
                 let now = main.governor.partings.load(Relaxed);
                 if tends && partings != Some(now) {
-                    restart_lines(&context).await?;
-                    partings = Some(now);
+                    match restart_lines(&context).await {
+                        Ok(()) => partings = Some(now),
+                        Err(error) => main.monitor.report(&site.name, &error),
+                    }
                 }
                 let examined = async {
                     if tends {
@@ -78,6 +81,7 @@ async fn restart_lines(context: &Arc<Context>) -> Result<()> {
     for (first, last) in Line::of_members_except(paused) {
         context.guard(true, context.store.hasten(first, last, true)).await?;
     }
+    context.wake_all(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS);
     Ok(())
 }
 

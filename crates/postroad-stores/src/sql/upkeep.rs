@@ -94,7 +94,6 @@ impl Upkeep for SqlStore {
     }
 
     async fn sweep(&self, limit: usize) -> Result<usize> {
-        self.driver.keep_plans().await?;
         let now = self.now().await?;
         let mut most = self.sweep_instances(now, limit).await?.max(self.sweep_nodes(now, limit).await?);
         most = most.max(self.sweep_twins(now, limit).await?);
@@ -108,7 +107,7 @@ impl Upkeep for SqlStore {
             );
             most = most.max(self.execute(&sql, params![now.minus(kept), limit]).await?);
         }
-        Ok(most)
+        self.driver.keep_plans().await.map(|()| most)
     }
 
     async fn pinned_by(&self, age: Duration) -> Result<Option<String>> {

@@ -56,7 +56,7 @@ pub(super) async fn check(world: &World, links: &[Arc<Link>]) -> Vec<String> {
                 let ids = store.seen_ids();
                 if !instances.is_empty() || !removals.is_empty() || ids > 0 {
                     kept.push(format!(
-                        "G7: after a week there are still {ids} ids, {instances:?} and {removals:?}"
+                        "G7: after eight days there are still {ids} ids, {instances:?} and {removals:?}"
                     ));
                 }
             }

@@ -35,7 +35,7 @@ pub(super) struct Plan {
     pub disturbances: u64,
     /// Of a thousand crossings, how many fail.
     pub loss: u64,
-    /// It ends with a week's leap, after which all that was kept for a time must go.
+    /// It ends with a leap of eight days, after which all that was kept for a time must go.
     pub ages: bool,
 }
 

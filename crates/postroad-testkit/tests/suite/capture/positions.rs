@@ -221,14 +221,16 @@ async fn a_capture_gives_up_no_table_unasked_and_publishes_nothing_to_nobody() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn it_goes_on_when_its_password_rotates_and_transaction_ids_pass_2_to_the_32() {
     let Some(mut rig) = Rig::new(Postgres::start(), Kind::Memory).await else { return };
-    rig.server.set_next_xid(0, u32::MAX - 40);
+    rig.server.set_next_xid(0, u32::MAX - 45);
     rig.sql("create role copier superuser login password 'first'");
     let password = std::sync::Arc::new(std::sync::Mutex::new("first"));
     let vault = password.clone();
     let capture = Capture::new("q", rig.url.replace("postgres@", "copier@")).password_from(move || {
         std::future::ready(Ok::<_, std::io::Error>(vault.lock().unwrap().to_string()))
     });
-    let _running = rig.start(capture.table("t").queue("q")).await;
+    let capture = capture.table("t").queue("q");
+    let (running, _standing_by) = (rig.start(capture.clone()).await, rig.spawn(capture));
+    reports(&rig.bus, faults::CAPTURE_INTERRUPTED).await;
     assert_eq!(rig.sql("select pg_current_xact_id() < '4294967296'"), "t");
     let inserts =
         |ids: std::ops::Range<u32>| String::from_iter(ids.map(|id| format!("insert into t values ({id});")));
@@ -236,7 +238,15 @@ async fn it_goes_on_when_its_password_rotates_and_transaction_ids_pass_2_to_the_
     rig.sent(50).await;
     rig.sql("alter role copier password 'se=c&ond +'");
     *password.lock().unwrap() = "se=c&ond +";
+    drop(running);
+    rig.sql(&inserts(50..55));
+    rig.sent(55).await;
+
+    // The vault is behind for a while.
+    rig.sql("alter role copier password 'third'");
     rig.sql("select pg_terminate_backend(pid, 60000) from pg_stat_activity where usename = 'copier'");
-    rig.sql(&inserts(50..60));
+    eventually("it is refused", async || rig.server.log().contains("password authentication failed")).await;
+    *password.lock().unwrap() = "third";
+    rig.sql(&inserts(55..60));
     assert_eq!(rig.gist(60).await, Vec::from_iter((0..60).map(|id| format!("Insert {id}"))).join(", "));
 }

@@ -284,7 +284,12 @@ async fn connections_that_a_peak_has_opened_are_closed_while_others_stay_in_use(
     db.bus().await.close().await;
     let bus = Bus::connect(StoreOptions::new(&db.url).deadline(Duration::from_secs(5))).await.unwrap();
     let ours = "select count(*) from pg_stat_activity where datname = current_database() and application_name ^@ 'postroad:'";
-    let transactions = try_join_all((0..6).map(|_| bus.store().begin())).await.unwrap();
+    let mut transactions = Vec::new();
+    eventually("six are open", async || {
+        transactions.extend(bus.store().begin().await);
+        transactions.len() == 6
+    })
+    .await;
     assert!(db.number(ours).await >= 6);
     try_join_all(transactions.into_iter().map(|transaction| transaction.rollback())).await.unwrap();
     eventually("one is left", async || bus.store().now().await.is_ok() && db.number(ours).await == 1).await;

@@ -126,7 +126,7 @@ async fn after_a_failover_that_lost_its_leases_a_node_commits_only_once_it_has_t
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn counters_pass_2_to_the_32_and_a_dump_then_works_under_lower_transaction_ids() {
     let (Some(mut server), Some(shared)) = (Postgres::start(), Postgres::shared()) else { return };
-    server.set_next_xid(0, u32::MAX - 180);
+    server.set_next_xid(0, u32::MAX - 5_000);
     let db = Db::new(&server.database()).await;
     shop().start(&db.url).await.unwrap().shutdown().await.unwrap();
     db.sql("select setval('postroad.seq', 4294967296 - 50); update postroad.leases set epoch = 4294967295")
@@ -141,6 +141,9 @@ async fn counters_pass_2_to_the_32_and_a_dump_then_works_under_lower_transaction
     node.bus().within(&mut late).append(event(0)).await.unwrap();
     for (n, job) in (1..).zip(jobs(1..150)) {
         node.bus().send(job).await.unwrap();
+        if n == 20 {
+            db.sql("do $$ begin while pg_current_xact_id() < '4294967250' loop set local synchronous_commit = off; commit; end loop; end $$").await;
+        }
         if n % 10 == 0 {
             node.bus().append(event(n)).await.unwrap();
             node.bus().store().place_events().await.unwrap();

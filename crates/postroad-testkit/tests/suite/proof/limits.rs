@@ -48,6 +48,11 @@ fn the_others_hold_under_a_cap() {
         "proof::limits::a_document",
         "proof::limits::a_subject",
         "proof::limits::what_an_app_declares",
+        "agents::running::a_family_that_cannot_be_listed_keeps_its_members",
+        "capture::changes::a_value_that_is_too_large_for_a_message_is_left_out_and_reported",
+        "dashboard::access::a_body_over_the_limit_is_refused",
+        "databases::from_sql::each_limit_is_met_exactly_in_sql",
+        "transports::intake::more_than_a_listener_can_keep_in_order_is_reported_and_not_lost",
     ]);
 }
 
