@@ -42,7 +42,7 @@ pub(crate) struct Governor {
     pub on: bool,
     /// The members of the main store.
     pub nodes: AtomicUsize,
-    /// Grows whenever a node is found to have left, or to have been evicted.
+    /// Grows whenever a node is found to have left or to have been evicted, lately before this one joined too.
     pub partings: AtomicUsize,
     /// The guests in which it holds messages.
     busy_stores: AtomicUsize,

@@ -35,7 +35,7 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
         }
     };
     let mut wait = if site.location().is_some() { usual() } else { heartbeat };
-    let (mut exam, mut partings) = (None, None);
+    let (mut exam, mut partings) = (None, 0);
     while main.stopping.run_until_cancelled(sleep(main.entropy.jitter(wait))).await.is_some() {
         wait = usual();
         if main.serves(&site) {
@@ -45,9 +45,9 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
                 // A test harness holds types back and moves the clock on purpose.
                 let tends = context.probe.is_none() && context.tends(&site);
                 let now = main.governor.partings.load(Relaxed);
-                if tends && partings != Some(now) {
+                if tends && partings != now {
                     match restart_lines(&context).await {
-                        Ok(()) => partings = Some(now),
+                        Ok(()) => partings = now,
                         Err(error) => main.monitor.report(&site.name, &error),
                     }
                 }

@@ -27,6 +27,8 @@ struct State {
     refuses_until: Instant,
     /// Calls are carried out, and their answers are lost.
     deaf_until: Instant,
+    /// When the last commit arrives that its process has given up.
+    strays_until: Instant,
     calls: u64,
 }
 
@@ -40,6 +42,7 @@ impl Link {
             paused_until: now,
             refuses_until: now,
             deaf_until: now,
+            strays_until: now,
             calls: 0,
         };
         Self { entropy: entropy.clone(), state: Mutex::new(state), died: Notify::new() }
@@ -67,6 +70,12 @@ impl Link {
         lock(&self.state).crossings_left = Some(crossings);
         let _ = timeout(Duration::from_secs(2), self.died.notified()).await;
         lock(&self.state).is_dead = true;
+    }
+
+    /// Waits until no commit is on its way.
+    pub async fn empty(&self) {
+        let until = lock(&self.state).strays_until;
+        sleep_until(until).await;
     }
 
     /// How many calls its process has begun.
@@ -141,7 +150,9 @@ impl Network for Link {
 
     fn strays(&self) -> Option<Duration> {
         let is_dead = lock(&self.state).is_dead;
-        (!is_dead && self.mishap(1)).then(|| self.millis(if self.below(4) == 0 { 15_000 } else { 200 }))
+        let delay =
+            (!is_dead && self.mishap(1)).then(|| self.millis(if self.below(4) == 0 { 15_000 } else { 200 }));
+        delay.inspect(|delay| extend(&mut lock(&self.state).strays_until, *delay))
     }
 
     fn notifies(&self) -> bool {

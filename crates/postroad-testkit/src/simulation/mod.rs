@@ -20,12 +20,12 @@ mod secrets;
 mod workload;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use postroad::{App, Bus, Node};
 use postroad_core::store::{Filter, Inspection, Pace, Shelf, Upkeep};
-use postroad_core::{Entropy, Timestamp};
+use postroad_core::{Entropy, Timestamp, lock};
 use postroad_stores::memory::Memory;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -65,6 +65,8 @@ struct World {
     accounts: Arc<events::Accounts>,
     exchange: Arc<brokers::Exchange>,
     secrets: Arc<secrets::Secrets>,
+    /// The links of the processes that only send.
+    senders: Mutex<Vec<Arc<Link>>>,
 }
 
 impl World {
@@ -75,8 +77,8 @@ impl World {
         guests.enlist(&store, &entropy).await;
         let ledger = Arc::new(Ledger::new([&store].into_iter().chain(guests.stores()).cloned().collect()));
         ledger.note(format!("{plan:?}"));
-        let (writes, provider, accounts, exchange, secrets) = Default::default();
-        Self { plan, store, guests, entropy, ledger, writes, provider, accounts, exchange, secrets }
+        let (writes, provider, accounts, exchange, secrets, senders) = Default::default();
+        Self { plan, store, guests, entropy, ledger, writes, provider, accounts, exchange, secrets, senders }
     }
 
     fn below(&self, bound: u64) -> u64 {
@@ -118,7 +120,9 @@ impl World {
     /// A process that only sends, over a link that stays lossy.
     async fn sender(&self) -> Node {
         let app = App::new("sender").mode(postroad::Mode::SendOnly).objects(self.accounts.clone());
-        self.start_app(app, &Arc::new(Link::new(&self.entropy))).await
+        let link = Arc::new(Link::new(&self.entropy));
+        lock(&self.senders).push(link.clone());
+        self.start_app(app, &link).await
     }
 
     async fn start_app(&self, app: App, link: &Arc<Link>) -> Node {
@@ -144,6 +148,11 @@ impl World {
     async fn settle(&self, bus: &Bus) {
         if self.plan.has(Part::Instances) {
             instances::end_schedule(self).await;
+        }
+        // An order for a rebuild that seemed to fail may yet arrive.
+        let senders = lock(&self.senders).clone();
+        for link in senders {
+            link.empty().await;
         }
         // A step may append, and a reader may send, between the looks at each.
         let mut quiet_rounds = 0;

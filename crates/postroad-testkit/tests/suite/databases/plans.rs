@@ -192,7 +192,8 @@ async fn other_instances_and_future_timers_cost_a_saga_nothing_whatever_the_stat
     };
     let saga = Saga::new("s").start(begin, |m, _| Lookup::from(m.0.to_string()));
     let saga = saga.on(end, |m, _| Lookup::from(m.0.to_string())).retention(Retention::For(HOUR));
-    let node = App::new("sagas").saga(saga).start(&db.url).await.unwrap();
+    // The gauges count every row, at a pace of their own.
+    let node = App::new("sagas").saga(saga).gauge_period(None).start(&db.url).await.unwrap();
     for n in 0..10 {
         // The first is early, and is parked.
         for message in [Outgoing::new(&Job(n)), Outgoing::new(&Relay(n))] {
