@@ -5,8 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use postroad_core::{BoxError, Entropy, Result, faults, limits};
+use postroad_core::{BoxError, Entropy, PasswordSource, Result, faults, limits};
 use postroad_engine::{Agent, Bus, Lease, Tap};
 use tokio::time::{Instant, sleep};
 
@@ -16,8 +15,6 @@ use crate::source::{SESSION, Source, refused};
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
 
-type Password = Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + Send + Sync>;
-
 /// Sends a [`Change`](crate::Change) for each change to some tables of a PostgreSQL database, once each.
 ///
 /// Give it to [`App::agent`](postroad_engine::App::agent), or [run](Capture::run) it without a node.
@@ -26,7 +23,7 @@ type Password = Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + S
 pub struct Capture {
     pub(crate) name: String,
     pub(crate) source: String,
-    pub(crate) password: Option<Password>,
+    pub(crate) password: Option<PasswordSource>,
     pub(crate) tables: Vec<String>,
     pub(crate) without: Vec<String>,
     pub(crate) queue: Option<String>,
@@ -84,11 +81,7 @@ impl Capture {
         F: Future<Output = Result<String, E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        let password: Password = Arc::new(move || {
-            let password = source();
-            Box::pin(async move { password.await.map_err(Into::into) })
-        });
-        Self { password: Some(password), ..self }
+        Self { password: Some(PasswordSource::new(source)), ..self }
     }
 
     /// Adds a table, named as in SQL.

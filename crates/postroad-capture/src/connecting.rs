@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use postroad_core::{Error, Result, faults};
+use postroad_core::{Result, faults};
 use sqlx::ConnectOptions;
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use tokio::time::timeout;
@@ -14,19 +14,24 @@ use crate::source::{PATIENCE, interrupted, refused};
 const ROOTS: [&str; 3] = ["sslrootcert", "ssl-root-cert", "ssl-ca"];
 const OTHERS: [&str; 8] = ["sslmode", "ssl-mode", "host", "hostaddr", "port", "dbname", "user", "password"];
 
-/// sqlx's options with the present password, and a URL for replication that has all of them in its query.
-pub(crate) async fn of(capture: &Capture) -> Result<(PgConnectOptions, String)> {
-    let Some(source) = &capture.password else { return parse(&capture.source, None) };
-    let given = timeout(PATIENCE, source()).await.unwrap_or_else(|_| Err("it gave no answer".into()));
-    parse(
-        &capture.source,
-        Some(given.map_err(|error| interrupted(format!("its password could not be had: {error}")))?),
-    )
-}
-
-/// A password that rotates may be right at the next try.
-pub(crate) fn failed(capture: &Capture, error: Error) -> Error {
-    if capture.password.is_some() { faults::CAPTURE_INTERRUPTED.error(error.message()) } else { error }
+/// Calls `connect` with sqlx's options, and with a URL for replication that has all of them in its query. Both have the
+/// present password.
+pub(crate) async fn with<T, F: Future<Output = Result<T>>>(
+    capture: &Capture,
+    connect: impl FnOnce(PgConnectOptions, String) -> F,
+) -> Result<T> {
+    let mut password = None;
+    if let Some(source) = &capture.password {
+        let given = timeout(PATIENCE, source.ask()).await.unwrap_or_else(|_| Err("it gave no answer".into()));
+        password =
+            Some(given.map_err(|error| interrupted(format!("its password could not be had: {error}")))?);
+    }
+    let (options, url) = parse(&capture.source, password)?;
+    match connect(options, url).await {
+        // A password that rotates may be right at the next try.
+        Err(error) if capture.password.is_some() => Err(faults::CAPTURE_INTERRUPTED.error(error.message())),
+        connected => connected,
+    }
 }
 
 fn parse(url: &str, password: Option<String>) -> Result<(PgConnectOptions, String)> {

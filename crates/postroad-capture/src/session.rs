@@ -85,8 +85,7 @@ pub(crate) async fn run(
     let (mut outbox, system) = (Outbox::new(capture, bus, tap), source.system().await?);
     let names = Vec::from_iter(tables.iter().map(|table| table.name.clone()));
     let mut wants_snapshot = capture.snapshot || outbox.position.owes_snapshot;
-    let connected = Replication::connect(connecting::of(capture).await?.1).await;
-    let mut replication = connected.map_err(|error| connecting::failed(capture, error))?;
+    let mut replication = connecting::with(capture, |_, url| Replication::connect(url)).await?;
     let (timeline, fork) = replication.timeline(outbox.position.timeline).await?;
     let reached = outbox.position.lsn.max(outbox.position.partial.unwrap_or_default().0);
     // It is stored, since the log will grow past the position again.

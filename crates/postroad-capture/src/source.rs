@@ -71,9 +71,10 @@ const END: &str = "case when pg_is_in_recovery() then pg_last_wal_replay_lsn() e
 impl Source {
     /// `name` is that of its session.
     pub async fn connect(capture: &Capture, name: &str) -> Result<Self> {
-        let (options, _) = connecting::of(capture).await?;
-        let connected = ask(PgConnection::connect_with(&options.application_name(name))).await;
-        let mut source = Self { connection: connected.map_err(|error| connecting::failed(capture, error))? };
+        let connected = connecting::with(capture, |options, _| async move {
+            ask(PgConnection::connect_with(&options.application_name(name))).await
+        });
+        let mut source = Self { connection: connected.await? };
         let idle = PATIENCE.as_millis();
         let settings = format!(
             "set row_security = off; set idle_session_timeout = {idle}; set idle_in_transaction_session_timeout = {idle}"

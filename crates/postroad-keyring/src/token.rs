@@ -96,18 +96,19 @@ impl Kind {
 impl<'a> Token<'a> {
     /// If the text is one token and nothing else.
     pub fn parse(text: &'a str) -> Option<Self> {
-        Self::split(text)
-            .ok()
-            .filter(|token| word(token.data.as_bytes()).is_some_and(|(_, rest)| rest.is_empty()))
+        Self::parts(text).filter(|token| word(token.data.as_bytes()).is_some_and(|(_, rest)| rest.is_empty()))
     }
 
-    /// The same for one that is about to be opened, which checks its data.
-    pub(crate) fn split(text: &'a str) -> Result<Self> {
-        let token = [Kind::Stored, Kind::Draft].into_iter().find_map(|kind| {
+    fn parts(text: &'a str) -> Option<Self> {
+        [Kind::Stored, Kind::Draft].into_iter().find_map(|kind| {
             let (header, _) = word(text.strip_prefix(kind.prefix()?)?.as_bytes())?;
             Some(Self { kind, header, data: text[kind.prefix()?.len() + header.len()..].strip_prefix('.')? })
-        });
-        token.ok_or_else(|| {
+        })
+    }
+
+    /// As [`parse`](Self::parse), for one that is about to be opened, which checks its data.
+    pub(crate) fn split(text: &'a str) -> Result<Self> {
+        Self::parts(text).ok_or_else(|| {
             faults::UNDECRYPTABLE.error("an encrypted value is damaged, or of an unknown version")
         })
     }

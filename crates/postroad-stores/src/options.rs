@@ -6,10 +6,8 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use postroad_core::store::StoreKind;
-use postroad_core::{BoxError, Brake, Error, Result, faults};
+use postroad_core::{BoxError, Brake, Error, PasswordSource, Result, faults};
 use postroad_keyring::Keyring;
-
-type PasswordSource = Arc<dyn Fn() -> BoxFuture<'static, Result<String, BoxError>> + Send + Sync>;
 
 type Locator =
     Arc<dyn Fn(String, StoreOptions) -> BoxFuture<'static, Result<StoreOptions, BoxError>> + Send + Sync>;
@@ -162,11 +160,7 @@ impl StoreOptions {
         F: Future<Output = Result<String, E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        let password: PasswordSource = Arc::new(move || {
-            let password = source();
-            Box::pin(async move { password.await.map_err(Into::into) })
-        });
-        Self { password: Some(password), ..self }
+        Self { password: Some(PasswordSource::new(source)), ..self }
     }
 
     /// Stands in for a newer build, in tests of migrations.

@@ -1,9 +1,8 @@
-//! What Postroad's tests stand on: throwaway servers and stores, the conformance suite, and the simulator.
+//! What Postroad's tests stand on: throwaway servers and stores, and the conformance suite.
 
 pub mod conformance;
 pub mod servers;
 mod sightings;
-pub mod simulation;
 mod stores;
 mod waiting;
 

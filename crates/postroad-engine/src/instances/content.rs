@@ -49,6 +49,14 @@ impl Content {
         }
     }
 
+    /// The length of its body.
+    pub fn size(&self) -> usize {
+        match &self.body {
+            Body::Json(json) => json.get().len(),
+            Body::Bytes { base64, .. } => base64.trim_end_matches('=').len() * 3 / 4,
+        }
+    }
+
     /// Its body, if that is JSON.
     pub fn json(&self) -> Option<&RawValue> {
         if let Body::Json(json) = &self.body { Some(json) } else { None }

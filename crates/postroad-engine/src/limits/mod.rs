@@ -150,7 +150,7 @@ async fn hasten(main: &Arc<Context>, limit: &str) -> Result<()> {
     main.in_every_store(|there| async move { hasten_in(&there, limit).await }).await
 }
 
-pub(crate) async fn hasten_in(there: &Context, limit: &str) -> Result<()> {
+async fn hasten_in(there: &Context, limit: &str) -> Result<()> {
     let (first, last) = Line::of_limit(limit);
     there.guard(true, there.store.hasten(first, last, false)).await?;
     there.wake_all(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS);

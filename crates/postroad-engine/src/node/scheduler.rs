@@ -83,7 +83,9 @@ async fn fire_when_due(context: &Context, behind: &Notify) {
             }
             Err(error) => {
                 context.monitor.report(&context.site.name, &error);
-                backoff.next(context)
+                // No wake cuts this short, or a caller who keeps trying would set the pace.
+                context.stopping.run_until_cancelled(sleep(backoff.next(context))).await;
+                continue;
             }
         };
         // A backlog gets at most half of the time, and a stream of new timers one query in a few milliseconds.

@@ -13,7 +13,6 @@ use tokio::time::{Instant, sleep};
 use super::Backoff;
 use crate::context::Context;
 use crate::doctor::Exam;
-use crate::limits::hasten_in;
 use crate::tenants::Site;
 
 /// How many records of each kind are removed at once. Beside fresh work it is the least, and one more for each
@@ -71,7 +70,8 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
 /// limit, and to members that it put off while their group was being resumed.
 async fn restart_lines(context: &Arc<Context>) -> Result<()> {
     for limit in &context.wiring.limits {
-        hasten_in(context, &limit.name).await?;
+        let (first, last) = Line::of_limit(&limit.name);
+        context.guard(true, context.store.hasten(first, last, false)).await?;
     }
     let mut halted = Vec::new();
     for there in [context].into_iter().chain(&context.main) {

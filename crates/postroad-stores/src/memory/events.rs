@@ -1,12 +1,14 @@
 //! Events, readers and documents. An event gets its position as it commits.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use postroad_core::events::{Appending, Head, StoredEvent, Stream, Written};
 use postroad_core::readers::{RECORD, ReaderRow};
 use postroad_core::store::*;
 use postroad_core::{MessageId, Result, Timestamp, limits};
+use tokio::sync::Semaphore;
 
 use super::Memory;
 use super::messages::{alone, joins_nothing};
@@ -22,6 +24,7 @@ pub(super) struct EventTables {
     pub positions: BTreeMap<(MessageId, u64), u64>,
     pub ids: BTreeSet<MessageId>,
     pub readers: BTreeMap<(String, i64), ReaderRow>,
+    pub reader_locks: BTreeMap<String, Arc<Semaphore>>,
     pub documents: BTreeMap<(Folder, Key), String>,
     /// By their last positions.
     pub segments: BTreeMap<u64, Segment>,

@@ -1,20 +1,29 @@
 //! What a transaction has done with events. Where a database would lock, it notes what it saw, and its commit
-//! fails with `CONFLICT` if that has changed.
+//! fails with `CONFLICT` if that has changed. Only a reader is really locked, against appends that apply to it inline:
+//! those change nothing that whoever has it alone would have seen.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use postroad_core::events::{Appending, Head, StoredEvent, Stream, Written, plan};
 use postroad_core::readers::{RECORD, ReaderRow};
 use postroad_core::store::*;
-use postroad_core::{MessageId, Result, faults};
+use postroad_core::{MessageId, Result, faults, lock};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::events::{EventTables, document_bytes, page};
 use super::messages::MemoryTransaction;
 use super::tables::Tables;
 
+/// How many may share a reader. To have it alone is to take all their places.
+const SHARERS: u32 = 1 << 20;
+const LOCK_WAIT: Duration = Duration::from_secs(2);
+
 #[derive(Default)]
 pub(super) struct Overlay {
+    held_readers: BTreeMap<String, OwnedSemaphorePermit>,
     seen_streams: BTreeMap<MessageId, u64>,
     seen_readers: BTreeMap<(String, i64), i64>,
     seen_documents: BTreeMap<(Folder, Key), Option<String>>,
@@ -108,6 +117,24 @@ impl Overlay {
     }
 }
 
+impl MemoryTransaction {
+    async fn hold_reader(&mut self, name: &str, places: u32) -> Result<()> {
+        if self.overlay.held_readers.contains_key(name) {
+            return Ok(());
+        }
+        let room = {
+            let rooms = &mut lock(&self.store.shared.tables).events.reader_locks;
+            rooms.retain(|_, room| Arc::strong_count(room) > 1);
+            rooms.entry(name.into()).or_insert_with(|| Arc::new(Semaphore::new(SHARERS as usize))).clone()
+        };
+        let Ok(Ok(held)) = tokio::time::timeout(LOCK_WAIT, room.acquire_many_owned(places)).await else {
+            return Err(faults::CONFLICT.error(format!("another transaction keeps {name:?} locked")));
+        };
+        self.overlay.held_readers.insert(name.into(), held);
+        Ok(())
+    }
+}
+
 #[async_trait]
 impl EventWork for MemoryTransaction {
     fn connection(&mut self) -> &mut AnyConnection {
@@ -139,6 +166,11 @@ impl EventWork for MemoryTransaction {
     }
 
     async fn lock_reader(&mut self, name: &str, lock: ReaderLock) -> Result<Vec<ReaderRow>> {
+        match lock {
+            ReaderLock::Inline => self.hold_reader(name, 1).await?,
+            ReaderLock::Alone(_) => self.hold_reader(name, SHARERS).await?,
+            ReaderLock::Batch(_) => {}
+        }
         let rows = self.store.call(|tables| Ok(tables.events.rows_of(name))).await?;
         let seen = &mut self.overlay.seen_readers;
         seen.entry((name.into(), RECORD))

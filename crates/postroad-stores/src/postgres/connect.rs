@@ -182,7 +182,7 @@ impl Server {
             let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         }
         if let Some(source) = &self.options.password {
-            let password = source().await.map_err(|error| {
+            let password = source.ask().await.map_err(|error| {
                 faults::STORE_UNAVAILABLE.error(format!("could not get the password: {error}")).because(error)
             })?;
             options = options.password(&password);

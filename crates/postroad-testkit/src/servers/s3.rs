@@ -1,4 +1,4 @@
-//! A server that speaks S3: SeaweedFS, with one bucket.
+//! A server that speaks S3: SeaweedFS, with one bucket, behind TLS.
 
 use std::process::Child;
 
@@ -7,8 +7,9 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 
 use super::ports::Port;
-use super::programs;
+use super::programs::{self, run};
 use super::sandbox::Sandbox;
+use super::tls;
 use crate::eventually;
 
 const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test")];
@@ -16,7 +17,7 @@ const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACC
 #[derive(Debug)]
 pub struct S3 {
     server: Child,
-    _sandbox: Sandbox,
+    sandbox: Sandbox,
     ports: [Port; 8],
 }
 
@@ -25,6 +26,8 @@ impl S3 {
 
     pub async fn start() -> Option<Self> {
         let (program, sandbox) = (programs::server("weed", "POSTROAD_TEST_S3")?, Sandbox::new());
+        run(sandbox.command("mkdir").arg("data"));
+        tls::certify(&sandbox, &programs::openssl()?);
         let ports: [Port; 8] = std::array::from_fn(|_| Port::reserve());
         let command = || {
             let mut command = sandbox.command(&program);
@@ -38,6 +41,7 @@ impl S3 {
                 "-s3",
             ]);
             command.args(["-master.volumeSizeLimitMB=16", "-master.raftHashicorp", "-s3.port.iceberg=0"]);
+            command.args(["-s3.cert.file=data/server.crt", "-s3.key.file=data/server.key"]);
             let names = ["s3", "master", "volume", "filer"]
                 .into_iter()
                 .flat_map(|part| ["port", "port.grpc"].map(|port| format!("{part}.{port}")));
@@ -45,7 +49,7 @@ impl S3 {
             command
         };
         let server = sandbox.serve(command, |_| sandbox.read("log").contains("Start Seaweed S3 API Server"));
-        let s3 = Self { server, _sandbox: sandbox, ports };
+        let s3 = Self { server, sandbox, ports };
         let client = Client::builder(TokioExecutor::new()).build_http::<String>();
         // A bucket is a folder of the filer, which takes requests that are not signed.
         let url = format!("http://127.0.0.1:{}/buckets/{}/probe", s3.ports[6].number, Self::BUCKET);
@@ -55,14 +59,14 @@ impl S3 {
         Some(s3)
     }
 
-    fn endpoint(&self) -> String {
-        format!("http://127.0.0.1:{}", self.ports[0].number)
-    }
-
     /// For a client's process. With keys of its own it asks no other host for any.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
-        let fixed = KEYS.into_iter().chain([("AWS_ALLOW_HTTP", "true"), ("AWS_REGION", "us-east-1")]);
-        fixed.map(|(name, value)| (name, value.into())).chain([("AWS_ENDPOINT", self.endpoint())]).collect()
+        let fixed = KEYS.into_iter().chain([("AWS_REGION", "us-east-1")]);
+        let own = [
+            ("AWS_ENDPOINT", format!("https://127.0.0.1:{}", self.ports[0].number)),
+            ("SSL_CERT_FILE", self.sandbox.path(tls::CA_FILE).display().to_string()),
+        ];
+        fixed.map(|(name, value)| (name, value.into())).chain(own).collect()
     }
 }
 

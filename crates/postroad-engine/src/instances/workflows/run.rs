@@ -80,7 +80,7 @@ impl Order {
         };
         match act {
             Act::Call(content) | Act::Undo(content) | Act::Send(content) | Act::Publish(content) => {
-                content.json().map_or_else(|| content.bytes().1.len(), |json| json.get().len())
+                content.size()
             }
             Act::Record(json) => json.get().len(),
             _ => 0,

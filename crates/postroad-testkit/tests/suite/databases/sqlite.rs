@@ -135,3 +135,42 @@ async fn reads_pass_other_lanes_by_whatever_the_applications_analyze_has_found(s
     assert!(plan().await.contains("USING INDEX postroad_messages_lane (lane=? AND rowid>?)"));
     assert_eq!(db.sql("select tbl from sqlite_stat1").await, "effects");
 }
+
+/// SQLite keeps no count of its reads, but the kernel does, for a whole process.
+#[test]
+fn messages_that_cannot_run_cost_nothing_to_those_behind_them() {
+    crate::proof::limits::capped(&["databases::sqlite::work_behind_a_backlog_reads_little_of_the_file"]);
+}
+
+#[tokio::test]
+#[ignore = "it runs in a process of its own"]
+async fn work_behind_a_backlog_reads_little_of_the_file() {
+    let bytes_read = || -> u64 {
+        let counts = std::fs::read_to_string("/proc/self/io").unwrap();
+        counts.split_whitespace().nth(1).unwrap().parse().unwrap()
+    };
+    let store = TestStore::new(postroad_testkit::Kind::Sqlite).unwrap();
+    let db = Db::new(&store.url).await;
+    let (bus, app) = (db.bus().await, || shop().route::<Relay>("paused").gauge_period(None));
+    bus.store().set_paused("paused", true).await.unwrap();
+    // Together they fill 30 MB.
+    let body = format!("\"{}\"", "x".repeat(2_000));
+    for (name, queue, key) in [("relay", "paused", None), ("unknown", "q", None), ("job", "q", Some("held"))]
+    {
+        let stuck = || key.into_iter().fold(Outgoing::json(name, body.clone()).queue(queue), Outgoing::key);
+        bus.send_all((0..5_000).map(|_| stuck())).await.unwrap();
+    }
+    let node = app().start(&db.url).await.unwrap();
+    node.until_idle().await.unwrap();
+    node.shutdown().await.unwrap();
+    bus.close().await;
+
+    let before = bytes_read();
+    let node = app().start(&db.url).await.unwrap();
+    node.bus().send_all(jobs(0..9)).await.unwrap();
+    node.until_idle().await.unwrap();
+    node.shutdown().await.unwrap();
+    let read = bytes_read() - before;
+    assert!(read < 3 << 20, "{read} bytes");
+    assert_eq!(db.number("select count(*) from effects").await, 18);
+}

@@ -146,6 +146,22 @@ async fn an_outage_of_the_store_evicts_nobody_and_costs_no_attempt() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn wakes_do_not_cut_short_the_wait_for_a_store_that_is_away() {
+    let store = memory();
+    let (_node, wire) = start_wired(Lab::new().app(), &store).await;
+    sleep(Duration::from_secs(1)).await;
+    wire.down.send_replace(true);
+    let mut retries = tokio::time::interval(Duration::from_millis(10));
+    let before = wire.crossings();
+    for _ in 0..500 {
+        retries.tick().await;
+        store.announce(Wake::MESSAGES | Wake::TIMERS | Wake::HOLDS);
+    }
+    let own = wire.crossings() - before;
+    assert!(own < 150, "{own} calls in five seconds");
+}
+
+#[tokio::test(start_paused = true)]
 async fn shutdown_ends_even_if_the_store_is_silent() {
     let (lab, store) = (Lab::new(), memory());
     let (node, wire) = start_wired(lab.app(), &store).await;

@@ -145,6 +145,9 @@ async fn an_archive_in_s3_is_written_read_and_missed(store: TestStore) {
     assert_eq!((&archived["archived"], bus.store().log(0, 9).await.unwrap().len()), (&3.into(), 0));
     assert_eq!(postroad("events read b --json").await.each("body"), serde_json::json!([3]));
     assert_eq!(postroad("events read --json").await.each("body"), serde_json::json!([1, 2, 3]));
+    let distrusting =
+        run(command(&store, "events read a").envs(variables.clone()).env_remove("SSL_CERT_FILE"), b"").await;
+    distrusting.ended(1, "history-unreachable");
     drop(s3);
     postroad("events read a").await.ended(1, "history-unreachable");
 }

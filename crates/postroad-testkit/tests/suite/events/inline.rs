@@ -147,3 +147,20 @@ async fn a_switch_waits_for_an_open_append_and_counts_it_once_under_any_isolatio
         "sqlx's `begin`",
     );
 }
+
+/// Otherwise an event that is applied to the old version while the switch is open would be missing from the new.
+#[tokio::test(start_paused = true)]
+async fn in_memory_too_a_switch_and_an_inline_append_keep_each_other_out() {
+    use postroad_core::store::{Messages, ReaderLock};
+    let store = postroad_stores::memory::Memory::new(1 << 20, Default::default());
+    let alone = ReaderLock::Alone(Duration::from_secs(60));
+    for (first, second) in [(ReaderLock::Inline, alone), (alone, ReaderLock::Inline)] {
+        let (mut holder, mut other) = (store.begin().await.unwrap(), store.begin().await.unwrap());
+        holder.lock_reader("numbers", first).await.unwrap();
+        holder.lock_reader("numbers", ReaderLock::Inline).await.unwrap();
+        other.lock_reader("totals", second).await.unwrap();
+        assert!(other.lock_reader("numbers", second).await.unwrap_err().is(faults::CONFLICT));
+        let (locked, ended) = tokio::join!(other.lock_reader("numbers", second), holder.rollback());
+        assert_eq!((locked.unwrap().len(), ended.is_ok()), (0, true));
+    }
+}

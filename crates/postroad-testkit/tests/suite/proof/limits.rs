@@ -13,12 +13,13 @@ use postroad_testkit::{Kind, TestStore, eventually, patiently};
 use serde::{Deserialize, Serialize};
 
 use super::kibibytes;
+use crate::commands::programs::send;
 use crate::engine::lab::{AGES, dead_faults, job, reports, sender, start};
 
 const MIB: usize = 1 << 20;
 
 /// Runs tests in a process of their own, which fails to allocate beyond 1.5 GiB and is killed after five minutes on a core.
-fn capped(tests: &[&str]) {
+pub fn capped(tests: &[&str]) {
     let mut command = Command::new("sh");
     command.args(["-c", r#"ulimit -d 1572864 && ulimit -t 300 && exec "$0" "$@""#]);
     command.arg(std::env::current_exe().unwrap()).args(["--include-ignored", "--test-threads=1", "--exact"]);
@@ -48,6 +49,7 @@ fn the_others_hold_under_a_cap() {
         "proof::limits::a_document",
         "proof::limits::a_subject",
         "proof::limits::what_an_app_declares",
+        "proof::limits::a_record_of_a_file",
         "agents::running::a_family_that_cannot_be_listed_keeps_its_members",
         "capture::changes::a_value_that_is_too_large_for_a_message_is_left_out_and_reported",
         "dashboard::access::a_body_over_the_limit_is_refused",
@@ -244,6 +246,19 @@ async fn what_an_app_declares() {
                     "{what} of {bytes}: {error:.300}"
                 ),
             }
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "it runs under a cap"]
+async fn a_record_of_a_file() {
+    let store = TestStore::new(Kind::Sqlite).unwrap();
+    for (bytes, fits) in sizes(16 * MIB) {
+        let text = "x".repeat(bytes - r#"{"a":""}"#.len());
+        for file in [format!("{{\"a\":\"{text}\"}}\n"), format!("a\n{text}\n")] {
+            let (status, said) = if fits { (0, "sent 1 message") } else { (1, "the record is over 16 MiB") };
+            send(&store, "t --queue q", file).await.ended(status, said);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The guarantees as a whole, under faults that nobody has picked.
 
 #[cfg(target_os = "linux")]
-mod limits;
+pub mod limits;
 mod model;
 mod parsers;
 mod simulation;

@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use postroad_testkit::simulation::{Disturbance, run};
+use postroad_simulation::{Disturbance, run};
 
 /// About a minute's worth. `scripts/simulate` runs more.
 const SEEDS: u64 = 40;

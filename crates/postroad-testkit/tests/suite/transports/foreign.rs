@@ -4,7 +4,7 @@ use std::process::Command;
 
 use postroad_testkit::servers::{client, lasting_port, python};
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::*;
 
@@ -179,6 +179,20 @@ async fn is_handled(kind: BrokerKind, write: impl AsyncFnOnce(&Broker, &str)) ->
     Some(far.seen().remove(0).header.unwrap_or_default())
 }
 
+/// Kafka's request to store one short record, since its client takes only text for a header's name.
+fn produce(topic: &str, key: &[u8], body: &str, headers: [(&[u8], &[u8]); 2]) -> Vec<u8> {
+    let short = |bytes: &[u8]| [&[i8::try_from(bytes.len() * 2).unwrap() as u8], bytes].concat();
+    let long = |bytes: &[u8]| [&(bytes.len() as u32).to_be_bytes(), bytes].concat();
+    let headers = headers.map(|(name, value)| [short(name), short(value)].concat()).concat();
+    let record = short(&[&[0; 3], &*short(key), &short(body.as_bytes()), &[4], &headers].concat());
+    // An epoch, the format, no checksum, offsets and times, no producer, and a count.
+    let batch = [&[0, 0, 0, 0, 2][..], &[0; 26], &[255; 14], &[0, 0, 0, 1], &record].concat();
+    let partition = [&[0, 0, 0, 1, 0, 0, 0, 0], &*long(&[&[0; 8], &*long(&batch)].concat())].concat();
+    // Produce in version 3, from no client and no transaction, to be acknowledged, for one topic.
+    let head = [0, 0, 0, 3, 0, 0, 0, 1, 255, 255, 255, 255, 0, 1, 0, 0, 255, 0, 0, 0, 0, 1];
+    long(&[&head, &long(topic.as_bytes())[2..], &partition].concat())
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn headers_that_are_not_text_are_handled_from_redis_kafka_and_sqs() {
     const BODY: &str = r#"[null,1,""]"#;
@@ -193,16 +207,11 @@ async fn headers_that_are_not_text_are_handled_from_redis_kafka_and_sqs() {
         add.exec_async(&mut connection).await.unwrap();
     });
     let kafka = is_handled(BrokerKind::Kafka, async |broker, name| {
-        use rdkafka::message::{Header, OwnedHeaders};
-        use rdkafka::producer::{FutureProducer, FutureRecord};
-        let mut config = rdkafka::ClientConfig::new();
-        let producer: FutureProducer =
-            config.set("bootstrap.servers", format!("127.0.0.1:{}", broker.port())).create().unwrap();
-        let headers = OwnedHeaders::new().insert(Header { key: "Größe", value: Some(b"\xff1") });
-        producer
-            .send(FutureRecord::to(name).key(b"\xfe").payload(BODY).headers(headers), AGES)
-            .await
-            .unwrap();
+        let request =
+            produce(name, b"\xfe", BODY, [(b"\xfe", b"its name is none"), ("Größe".as_bytes(), b"\xff1")]);
+        let mut connection = tokio::net::TcpStream::connect(("127.0.0.1", broker.port())).await.unwrap();
+        connection.write_all(&request).await.unwrap();
+        connection.read_u32().await.unwrap();
     });
     let sqs = is_handled(BrokerKind::Aws, async |broker, name| {
         let odd = "dict(odd=dict(DataType='Binary', BinaryValue=b'\\xff1'))";

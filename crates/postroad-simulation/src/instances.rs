@@ -12,19 +12,19 @@ use postroad_stores::memory::MemoryConnection;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::World;
-use super::guests::APART;
-use super::ledger::Ledger;
-use super::link::Link;
-use super::outcomes::{DESERVED, Deed};
+use crate::World;
+use crate::guests::APART;
+use crate::ledger::Ledger;
+use crate::link::Link;
+use crate::outcomes::{DESERVED, Deed};
 
 /// How many sagas there are, and how many transfers.
-pub(super) const INSTANCES: u64 = 12;
+pub(crate) const INSTANCES: u64 = 12;
 /// How many messages each saga counts. The first two would each start it.
-pub(super) const COUNTS: u64 = 8;
-pub(super) const SIGNALS: u64 = 4;
-pub(super) const LEGS: u64 = 5;
-pub(super) const INTERVAL: Duration = Duration::from_secs(2);
+pub(crate) const COUNTS: u64 = 8;
+pub(crate) const SIGNALS: u64 = 4;
+pub(crate) const LEGS: u64 = 5;
+pub(crate) const INTERVAL: Duration = Duration::from_secs(2);
 
 const TALLY: Correlation<u64> = Correlation::new("tally");
 const RECEIPT: Correlation<u64> = Correlation::new("receipt");
@@ -49,14 +49,14 @@ struct Idle;
 /// The workflow's input and its state.
 #[derive(Clone, Serialize, Deserialize, Message)]
 #[message(name = "transfer")]
-pub(super) struct Transfer {
+pub(crate) struct Transfer {
     pub number: u64,
     pub plot: Plot,
     pub signals: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Plot {
+pub(crate) enum Plot {
     Completes,
     Fails,
     /// The first attempt at this leg is dead-lettered, unless its node dies before that commits.
@@ -172,7 +172,7 @@ impl Handlers {
     }
 }
 
-pub(super) fn define(app: App, ledger: &Arc<Ledger>, link: &Arc<Link>) -> App {
+pub(crate) fn define(app: App, ledger: &Arc<Ledger>, link: &Arc<Link>) -> App {
     let handlers = Arc::new(Handlers { ledger: ledger.clone(), link: link.clone() });
     let transfer =
         Workflow::new("transfer", Transfer::run).on_own::<Signal>().on_late(|late: Signal, stray| {
@@ -189,7 +189,7 @@ pub(super) fn define(app: App, ledger: &Arc<Ledger>, link: &Arc<Link>) -> App {
 }
 
 /// Sends each instance's messages at random times, so that many come before it.
-pub(super) async fn send(world: Arc<World>) {
+pub(crate) async fn send(world: Arc<World>) {
     let node = world.sender().await;
     let mut plan = Vec::new();
     for number in 0..INSTANCES {
@@ -225,7 +225,7 @@ pub(super) async fn send(world: Arc<World>) {
     }
 }
 
-pub(super) async fn end_schedule(world: &World) {
+pub(crate) async fn end_schedule(world: &World) {
     // The store's clock may have been set back.
     while world.ledger.deeds().iter().filter(|deed| matches!(deed, Deed::Tick(_))).count() < 5 {
         sleep(INTERVAL).await;

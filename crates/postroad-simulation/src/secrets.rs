@@ -14,8 +14,8 @@ use postroad_stores::memory::MemoryConnection;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::World;
-use super::billing::insist;
+use crate::World;
+use crate::billing::insist;
 
 const NOTES: u32 = 24;
 const SUBJECTS: u32 = 3;
@@ -34,7 +34,7 @@ struct Confided(u32, Protected<u32>);
 struct Diary(BTreeMap<u32, Protected<u32>>);
 
 #[derive(Debug, Default)]
-pub(super) struct Secrets {
+pub(crate) struct Secrets {
     provider_is_away_until: Mutex<Option<Instant>>,
     is_verified: Mutex<bool>,
     /// Each committed step's note, and what it read.
@@ -73,7 +73,7 @@ impl KeyProvider for Provider {
     }
 }
 
-pub(super) fn options(world: &World) -> StoreOptions {
+pub(crate) fn options(world: &World) -> StoreOptions {
     let keyring = Keyring::custom(Provider(world.secrets.clone(), world.entropy.clone()));
     StoreOptions::new("memory://")
         .keyring(keyring.rotate_every(Duration::from_secs(20)).cache(2, Duration::from_secs(8)))
@@ -91,7 +91,7 @@ fn keep(diary: &mut Diary, Confided(note, value): Confided, _: &mut Turn<'_>) ->
     Ok(())
 }
 
-pub(super) fn define(app: App, secrets: &Arc<Secrets>) -> App {
+pub(crate) fn define(app: App, secrets: &Arc<Secrets>) -> App {
     let diary = Saga::new("diary").start(keep, |Confided(_, value), _| PERSON.of(value.subject().to_owned()));
     app.handle_with(Arc::new(secrets.clone()), confide)
         .policy::<Confide>(Policy::new().attempts(1_000))
@@ -102,7 +102,7 @@ fn subject(note: u32) -> String {
     format!("person-{}", note % SUBJECTS)
 }
 
-pub(super) async fn send(world: Arc<World>) {
+pub(crate) async fn send(world: Arc<World>) {
     let (node, secrets) = (world.sender().await, &world.secrets);
     let (bus, keyring) = (node.bus(), node.bus().keyring());
     let erase = async {
@@ -144,7 +144,7 @@ pub(super) async fn send(world: Arc<World>) {
     tokio::join!(biased; erase, confide);
 }
 
-pub(super) async fn check(bus: &Bus, secrets: &Secrets) -> Vec<String> {
+pub(crate) async fn check(bus: &Bus, secrets: &Secrets) -> Vec<String> {
     let (read, sent) = (lock(&secrets.read).clone(), lock(&secrets.sent).clone());
     let mut violations = Vec::from_iter(
         lock(&secrets.taken_late)

@@ -9,13 +9,13 @@ use postroad::{App, Tenant};
 use postroad_core::{Entropy, Result, Timestamp};
 use postroad_stores::memory::{Memory, Network};
 
-use super::link::Link;
+use crate::link::Link;
 
 /// The tenant that has a store of its own, if any has.
-pub(super) const APART: &str = "tenant-2";
+pub(crate) const APART: &str = "tenant-2";
 
 /// Each with what fails for all processes at once.
-pub(super) struct Guests(BTreeMap<&'static str, (Memory, Arc<Link>)>);
+pub(crate) struct Guests(BTreeMap<&'static str, (Memory, Arc<Link>)>);
 
 #[derive(Debug)]
 struct Both(Arc<Link>, Arc<Link>);

@@ -10,8 +10,8 @@ use postroad_stores::memory::MemoryConnection;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::World;
-use super::link::Link;
+use crate::World;
+use crate::link::Link;
 
 const GROUP: &str = "billing";
 const MEMBERS: u64 = 90;
@@ -38,7 +38,7 @@ fn customer(number: u64) -> u64 {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Provider(Mutex<Records>);
+pub(crate) struct Provider(Mutex<Records>);
 
 #[derive(Debug, Default)]
 struct Records {
@@ -88,7 +88,7 @@ impl Handlers {
     }
 }
 
-pub(super) fn define(app: App, provider: &Arc<Provider>, link: &Arc<Link>) -> App {
+pub(crate) fn define(app: App, provider: &Arc<Provider>, link: &Arc<Link>) -> App {
     let handlers = Arc::new(Handlers(provider.clone(), link.clone()));
     app.handle_with(handlers.clone(), Handlers::bill)
         .handle_with(handlers.clone(), Handlers::billed)
@@ -97,7 +97,7 @@ pub(super) fn define(app: App, provider: &Arc<Provider>, link: &Arc<Link>) -> Ap
         .limit_by(&Limit::new("customer").concurrency(1), |Bill(number): &Bill| customer(*number))
 }
 
-pub(super) async fn insist<T, F: Future<Output = Result<T, postroad::Error>>>(call: impl Fn() -> F) -> T {
+pub(crate) async fn insist<T, F: Future<Output = Result<T, postroad::Error>>>(call: impl Fn() -> F) -> T {
     loop {
         match call().await {
             Ok(answer) => return answer,
@@ -106,7 +106,7 @@ pub(super) async fn insist<T, F: Future<Output = Result<T, postroad::Error>>>(ca
     }
 }
 
-pub(super) async fn send(world: Arc<World>) {
+pub(crate) async fn send(world: Arc<World>) {
     let node = world.sender().await;
     let bus: &Bus = node.bus();
     let group = bus.group(GROUP);
@@ -136,7 +136,7 @@ pub(super) async fn send(world: Arc<World>) {
     insist(|| bus.send(Outgoing::new(&Billed).seals(GROUP))).await;
 }
 
-pub(super) fn check(provider: &Provider) -> Vec<String> {
+pub(crate) fn check(provider: &Provider) -> Vec<String> {
     let Records { calls, billed, cancelled, ends, refreshed, jumps } = &*lock(&provider.0);
     let overlap = |calls: &[(Instant, u64)], most: usize, period| {
         calls.windows(most + 1).any(|run| run[most].0 - run[0].0 < period)

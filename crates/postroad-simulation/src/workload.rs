@@ -10,15 +10,15 @@ use postroad_stores::memory::MemoryConnection;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::World;
-use super::ledger::{Book, Ledger};
-use super::link::Link;
-use super::outcomes::DESERVED;
+use crate::World;
+use crate::ledger::{Book, Ledger};
+use crate::link::Link;
+use crate::outcomes::DESERVED;
 
 const SENDS: u64 = 32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Work {
+pub(crate) struct Work {
     pub number: u64,
     pub key: Option<String>,
     pub transactional: bool,
@@ -112,12 +112,12 @@ impl Handlers {
     }
 }
 
-pub(super) fn app() -> App {
+pub(crate) fn app() -> App {
     let policy = Policy::new().backoff(Duration::from_millis(100), Duration::from_secs(2)).batch_size(20);
     App::new("simulated").default_policy(policy)
 }
 
-pub(super) fn define(app: App, ledger: &Arc<Ledger>, link: &Arc<Link>, old_build: bool) -> App {
+pub(crate) fn define(app: App, ledger: &Arc<Ledger>, link: &Arc<Link>, old_build: bool) -> App {
     let handlers =
         Arc::new(Handlers { ledger: ledger.clone(), link: link.clone(), troubled: Mutex::default() });
     let app = app
@@ -129,7 +129,7 @@ pub(super) fn define(app: App, ledger: &Arc<Ledger>, link: &Arc<Link>, old_build
 }
 
 /// Sends bursts of work over a lossy link, each again and again until the store has answered.
-pub(super) async fn send(world: &World, sender: u64) {
+pub(crate) async fn send(world: &World, sender: u64) {
     let node = world.sender().await;
     let mut numbers = sender * 1_000_000..;
     for _ in 0..SENDS / 4 + world.below(SENDS) {

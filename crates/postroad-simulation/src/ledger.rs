@@ -9,12 +9,12 @@ use postroad_core::{NodeId, lock};
 use postroad_stores::memory::Memory;
 use tokio::time::Instant;
 
-use super::outcomes::Deed;
-use super::workload::Work;
+use crate::outcomes::Deed;
+use crate::workload::Work;
 
 /// The places where each piece of work must leave exactly one effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Book {
+pub(crate) enum Book {
     /// Its own handler's transaction, or that of the follow-up which it sent in place of opening one.
     Direct,
     FollowUp,
@@ -23,7 +23,7 @@ pub(super) enum Book {
 }
 
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(crate) struct Ledger {
     started: Instant,
     stores: Vec<Memory>,
     pages: Mutex<Pages>,
@@ -47,7 +47,7 @@ struct Pages {
     trace: Vec<String>,
 }
 
-pub(super) struct Running(Arc<Ledger>, (Book, u64), u64);
+pub(crate) struct Running(Arc<Ledger>, (Book, u64), u64);
 
 impl Drop for Running {
     fn drop(&mut self) {

@@ -6,9 +6,9 @@ use std::time::Duration;
 use postroad_core::store::{Filter, Inspection, InstanceFilter, Instances};
 use tokio::time::sleep;
 
-use super::World;
-use super::link::Link;
-use super::plan::Part;
+use crate::World;
+use crate::link::Link;
+use crate::plan::Part;
 
 /// The most calls a second of a node with nothing to do, and of one whose store is away.
 const IDLE: u64 = 30;
@@ -26,7 +26,7 @@ async fn rate(links: &[Arc<Link>], period: Duration) -> u64 {
     most * 1_000 / period.as_millis() as u64
 }
 
-pub(super) async fn outage(world: Arc<World>, links: Vec<Arc<Link>>, lasts: Duration) {
+pub(crate) async fn outage(world: Arc<World>, links: Vec<Arc<Link>>, lasts: Duration) {
     links.iter().for_each(|link| link.refuse(lasts));
     if lasts > FINDING_OUT * 2 {
         sleep(FINDING_OUT).await;
@@ -38,7 +38,7 @@ pub(super) async fn outage(world: Arc<World>, links: Vec<Arc<Link>>, lasts: Dura
 }
 
 /// Once all work has ended.
-pub(super) async fn check(world: &World, links: &[Arc<Link>]) -> Vec<String> {
+pub(crate) async fn check(world: &World, links: &[Arc<Link>]) -> Vec<String> {
     let mut violations = Vec::new();
     // Agents write without a pause.
     if !world.plan.has(Part::Agents) {

@@ -4,7 +4,7 @@ use postroad_core::Entropy;
 
 /// Something that the simulated app does. Each has a file, with its handlers, its sender and its checkers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Part {
+pub(crate) enum Part {
     Workload,
     Instances,
     Agents,
@@ -25,7 +25,7 @@ const PARTS: [Part; 7] = [
 ];
 
 #[derive(Debug)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     pub parts: Vec<Part>,
     /// A tenant and an ancillary queue have stores of their own.
     pub has_guests: bool,

@@ -9,9 +9,9 @@ use postroad_core::store::{Cluster, Control, Inspection, Pace, Upkeep};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::link::Link;
-use super::plan::Part;
-use super::{World, agents, costs};
+use crate::link::Link;
+use crate::plan::Part;
+use crate::{World, agents, costs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Disturbance {
@@ -41,13 +41,13 @@ impl Disturbance {
     };
 }
 
-pub(super) struct Process {
+pub(crate) struct Process {
     pub node: Node,
     pub link: Arc<Link>,
     pub is_old: bool,
 }
 
-pub(super) struct Fleet {
+pub(crate) struct Fleet {
     world: Arc<World>,
     processes: Vec<Process>,
     leaving: JoinSet<()>,

@@ -14,9 +14,9 @@ use postroad_stores::memory::MemoryConnection;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::World;
-use super::billing::insist;
-use super::guests::APART;
+use crate::World;
+use crate::billing::insist;
+use crate::guests::APART;
 
 const DEPOSITS: u64 = 60;
 const VIEWS: [&str; 2] = ["simulated/inline", "simulated/sharded"];
@@ -34,7 +34,7 @@ fn stream(number: u64) -> String {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Accounts {
+pub(crate) struct Accounts {
     archive: Mutex<BTreeMap<String, Vec<u8>>>,
     /// The forwarded events whose steps have committed.
     forwarded: Mutex<Vec<u64>>,
@@ -62,7 +62,7 @@ fn account() -> Aggregate<Vec<u64>> {
     Aggregate::new("account").on(|all: &mut Vec<u64>, Deposited(number)| all.push(number)).snapshots(3, 1)
 }
 
-pub(super) fn define(app: App, accounts: &Arc<Accounts>) -> App {
+pub(crate) fn define(app: App, accounts: &Arc<Accounts>) -> App {
     let view = |name: &str| {
         View::new(name).batch(5).on(|all: &mut Vec<u64>, Deposited(number), _| all.push(*number))
     };
@@ -79,7 +79,7 @@ pub(super) fn define(app: App, accounts: &Arc<Accounts>) -> App {
         .subscribe_with("forwarded", Arc::new(accounts.clone()), forwarded)
 }
 
-pub(super) async fn send(world: Arc<World>) {
+pub(crate) async fn send(world: Arc<World>) {
     let node = world.sender().await;
     let buses = [node.bus().clone(), insist(|| node.bus().tenant(APART)).await];
     for number in 0..DEPOSITS {
@@ -108,7 +108,7 @@ pub(super) async fn send(world: Arc<World>) {
 }
 
 /// Whether all that follows the events has caught up with them.
-pub(super) async fn is_settled(bus: &Bus) -> bool {
+pub(crate) async fn is_settled(bus: &Bus) -> bool {
     let Ok(apart) = bus.tenant(APART).await else { return false };
     let all = [bus.projections().await, apart.projections().await];
     all.into_iter().all(|all| {
@@ -116,7 +116,7 @@ pub(super) async fn is_settled(bus: &Bus) -> bool {
     })
 }
 
-pub(super) async fn check(bus: &Bus, accounts: &Accounts) -> Vec<String> {
+pub(crate) async fn check(bus: &Bus, accounts: &Accounts) -> Vec<String> {
     let (mut violations, forwarded) = (Vec::new(), lock(&accounts.forwarded).clone());
     let buses = [bus.clone(), insist(|| bus.tenant(APART)).await];
     for first in 0..6 {

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(crate) struct Link {
     entropy: Entropy,
     state: Mutex<State>,
     died: Notify,

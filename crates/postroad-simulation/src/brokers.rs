@@ -14,10 +14,10 @@ use postroad_stores::memory::MemoryConnection;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::World;
-use super::billing::insist;
-use super::guests::APART;
-use super::link::Link;
+use crate::World;
+use crate::billing::insist;
+use crate::guests::APART;
+use crate::link::Link;
 
 const SENDS: u64 = 120;
 const KEYS: u64 = 6;
@@ -27,7 +27,7 @@ const KEYS: u64 = 6;
 struct Cargo(u64);
 
 #[derive(Debug)]
-pub(super) struct Exchange {
+pub(crate) struct Exchange {
     queue: MemoryQueue,
     /// What has committed on the far side, by key.
     landed: Mutex<BTreeMap<u64, Vec<u64>>>,
@@ -123,7 +123,7 @@ async fn land(exchange: &Arc<Exchange>, Cargo(number): Cargo, step: &mut Step) -
     Ok(())
 }
 
-pub(super) fn define(app: App, exchange: &Arc<Exchange>, link: &Arc<Link>) -> App {
+pub(crate) fn define(app: App, exchange: &Arc<Exchange>, link: &Arc<Link>) -> App {
     let endpoint = Endpoint::custom(Reached(exchange.queue.clone(), link.clone()));
     let policy = Policy::new().backoff(Duration::from_millis(100), Duration::from_secs(2)).batch_size(20);
     app.relay(Relay::queue("outbound", endpoint.clone()).policy(policy))
@@ -132,7 +132,7 @@ pub(super) fn define(app: App, exchange: &Arc<Exchange>, link: &Arc<Link>) -> Ap
         .handle_with(Arc::new(exchange.clone()), land)
 }
 
-pub(super) async fn send(world: Arc<World>) {
+pub(crate) async fn send(world: Arc<World>) {
     let node = world.sender().await;
     for number in 0..SENDS {
         sleep(Duration::from_millis(world.below(8) / 7 * world.below(3_000))).await;
@@ -148,7 +148,7 @@ pub(super) async fn send(world: Arc<World>) {
     world.exchange.queue.set_down(false);
 }
 
-pub(super) fn check(exchange: &Exchange) -> Vec<String> {
+pub(crate) fn check(exchange: &Exchange) -> Vec<String> {
     let mut landed = lock(&exchange.landed).clone();
     // These have no key.
     landed.entry(0).or_default().sort_unstable();

@@ -6,14 +6,14 @@ use postroad_core::store::{Entry, InstanceFilter, Instances, Record};
 use postroad_stores::memory::Memory;
 use serde::{Deserialize, Serialize};
 
-use super::instances::{COUNTS, INSTANCES, INTERVAL, LEGS, Plot, SIGNALS, Transfer};
+use crate::instances::{COUNTS, INSTANCES, INTERVAL, LEGS, Plot, SIGNALS, Transfer};
 
 /// The error of a handler that wants its message dead-lettered.
-pub(super) const DESERVED: &str = "it needs an operator";
+pub(crate) const DESERVED: &str = "it needs an operator";
 
 /// What a handler has committed for an instance. The first number is that of a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Deed {
+pub(crate) enum Deed {
     Leg(u64, u64),
     Undo(u64, u64),
     /// A signal that went to the late handler.
@@ -22,7 +22,7 @@ pub(super) enum Deed {
 }
 
 /// `deeds` are in the order that they committed.
-pub(super) async fn check(stores: &[&Memory], deeds: &[Deed]) -> Vec<String> {
+pub(crate) async fn check(stores: &[&Memory], deeds: &[Deed]) -> Vec<String> {
     let list = async |finished| {
         let filter = InstanceFilter { finished, ..InstanceFilter::default() };
         let mut records = Vec::new();
@@ -49,7 +49,7 @@ pub(super) async fn check(stores: &[&Memory], deeds: &[Deed]) -> Vec<String> {
 }
 
 /// Neither a fault of the simulation nor a build that lacks a handler may make a dead letter.
-pub(super) fn check_death(Entry { message, .. }: &Entry) -> Option<String> {
+pub(crate) fn check_death(Entry { message, .. }: &Entry) -> Option<String> {
     let last = message.payload.as_ref()?.history.errors().pop()?;
     // By chance, a message can be all that runs on three nodes in a row when they die.
     let is_stated = [faults::CALL_ABANDONED.id(), faults::CRASHED_NODE.id()].contains(&last.fault);
@@ -59,7 +59,7 @@ pub(super) fn check_death(Entry { message, .. }: &Entry) -> Option<String> {
 }
 
 /// What the doctor finds once the faults have ended. That the leader has changed often is only true.
-pub(super) async fn examine(bus: &Bus) -> Vec<String> {
+pub(crate) async fn examine(bus: &Bus) -> Vec<String> {
     let mut findings = match postroad_engine::doctor::examine_all(bus).await {
         Ok(examination) => examination.findings,
         Err(error) => return vec![format!("G9: the doctor fails: {error}")],

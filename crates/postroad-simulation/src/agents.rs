@@ -10,8 +10,8 @@ use postroad_core::store::{Agents, LEADER, Mark};
 use postroad_stores::memory::MemoryConnection;
 use tokio::time::sleep;
 
-use super::World;
-use super::link::Link;
+use crate::World;
+use crate::link::Link;
 
 const APP: &str = "simulated";
 const FAMILY: [&str; 4] = ["a", "b", "c", "d"];
@@ -20,7 +20,7 @@ const NOVEL: &str = "novel://one";
 
 /// The URI, the token and the process of each commit, in order.
 #[derive(Debug, Default)]
-pub(super) struct Writes {
+pub(crate) struct Writes {
     commits: Mutex<Vec<(String, i64, usize)>>,
     processes: Mutex<usize>,
 }
@@ -31,7 +31,7 @@ impl Writes {
     }
 }
 
-pub(super) fn define(app: App, writes: &Arc<Writes>, link: &Arc<Link>, old_build: bool) -> App {
+pub(crate) fn define(app: App, writes: &Arc<Writes>, link: &Arc<Link>, old_build: bool) -> App {
     *lock(&writes.processes) += 1;
     let (process, writes, link) = (*lock(&writes.processes), writes.clone(), link.clone());
     let work = move |lease| write(lease, process, writes.clone(), link.clone());
@@ -52,7 +52,7 @@ async fn write(lease: Lease, process: usize, writes: Arc<Writes>, link: Arc<Link
 }
 
 /// An operator pauses an agent for a moment, or ends every lease under its holder's feet.
-pub(super) async fn meddle(world: &World) {
+pub(crate) async fn meddle(world: &World) {
     if world.below(2) == 0 {
         return drop(world.store.raise_tokens(0).await);
     }
@@ -62,7 +62,7 @@ pub(super) async fn meddle(world: &World) {
     }
 }
 
-pub(super) async fn check(world: &World) -> Vec<String> {
+pub(crate) async fn check(world: &World) -> Vec<String> {
     // Longer than the back-off of an agent whose calls have been lost often.
     let mut violations =
         super::in_the_end(Duration::from_secs(300), async || owners(&world.writes).await).await;
