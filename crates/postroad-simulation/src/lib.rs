@@ -54,6 +54,12 @@ pub fn run(seed: u64) -> Report {
     runtime.expect("a runtime").block_on(simulate(seed))
 }
 
+/// Whether a seed has only plain messages, on several nodes with lossy links. It is then quick, and hard on claims and keys.
+pub fn is_plain(seed: u64) -> bool {
+    let plan = Plan::draw(&Entropy::seeded(seed));
+    plan.parts == [Part::Workload] && plan.nodes > 1 && plan.loss > 2 && !plan.has_guests && !plan.ages
+}
+
 struct World {
     plan: Plan,
     store: Memory,

@@ -48,7 +48,12 @@ impl Postgres {
         }
         // Outside the cell, so that every test that is skipped says so.
         let bin = programs::postgres()?;
-        Some(SHARED.get_or_init(|| Self::boot(fresh_cluster(&bin), bin)))
+        Some(SHARED.get_or_init(|| {
+            let sandbox = fresh_cluster(&bin);
+            // A visit a minute to each of the hundreds of databases that tests leave behind would take a quarter of a core.
+            sandbox.write("data/postgresql.auto.conf", "autovacuum_naptime = 1h\n");
+            Self::boot(sandbox, bin)
+        }))
     }
 
     /// A server of the test's own.

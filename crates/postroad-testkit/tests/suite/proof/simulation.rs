@@ -39,8 +39,8 @@ mod the_simulation_notices_the_removal_of {
     fn notices(safeguard: Safeguard, guarantee: &'static str) {
         let search = move || {
             safeguard.remove();
-            (0..SEEDS)
-                .find(|seed| run(*seed).violations.iter().any(|violation| violation.starts_with(guarantee)))
+            let mut seeds = (0..).filter(|seed| postroad_simulation::is_plain(*seed)).take(SEEDS as usize);
+            seeds.find(|seed| run(*seed).violations.iter().any(|violation| violation.starts_with(guarantee)))
         };
         let seed = std::thread::spawn(search).join().unwrap().expect("no seed shows it");
         println!("without {safeguard:?}, seed {seed} breaks {guarantee}");
