@@ -7,7 +7,7 @@ use std::time::Duration;
 use postroad_core::store::Wake;
 use postroad_core::{Address, Counter, Result, after, faults};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::detector::Detector;
 use super::outline::Outline;
@@ -19,6 +19,8 @@ use crate::tenants::Site;
 
 /// However often it is woken, the keeper asks the main store no more often.
 const BETWEEN_REFRESHES: Duration = Duration::from_millis(5);
+/// In heartbeats, how often the rules of a guest with work are compared with the main store's.
+const RULES_CHECKED: u32 = 5;
 
 pub(super) async fn keep(main: Arc<Context>, host: Host) {
     let (directory, heartbeat) = (&main.directory, main.wiring.settings.heartbeat);
@@ -92,6 +94,7 @@ async fn keep_serving(main: Arc<Context>, site: Arc<Site>, host: Host) {
             host: host.clone(),
             declared,
             has_just_left,
+            rules_due: Instant::now(),
             detector,
         }
         .serve()
@@ -106,6 +109,7 @@ struct Guest {
     host: Host,
     declared: bool,
     has_just_left: bool,
+    rules_due: Instant,
     /// It outlasts a visit, which may be shorter than a ghost's silence.
     detector: Detector,
 }
@@ -173,7 +177,15 @@ impl Guest {
             (_, Some(wait), _) => return Ok(wait),
             (context, None, turn) => (context, turn),
         };
-        let stopping = context.stopping.clone();
+        let (stopping, there) = (context.stopping.clone(), context.clone());
+        // First, since a visit that finds its work paused is over at once.
+        stopping.run_until_cancelled(check_rules(&there, &self.host, &mut self.rules_due)).await;
+        let checking = async {
+            loop {
+                sleep_until(self.rules_due).await;
+                check_rules(&there, &self.host, &mut self.rules_due).await;
+            }
+        };
         let retiring = async {
             site.retired.cancelled().await;
             stopping.cancel();
@@ -183,6 +195,7 @@ impl Guest {
             biased;
             visited = visit(context, &self.host, self.declared, &mut self.detector, turn) => visited,
             never = retiring => never,
+            never = checking => never,
         };
         // After a failure the store may be another, restored from a backup.
         (self.declared, self.has_just_left) = (visited.is_ok(), visited.is_ok() && serves);
@@ -234,5 +247,26 @@ async fn hand_down(main: &Arc<Context>, site: &Arc<Site>, host: &Host) {
             () = host.outline.other_than(&known) => {}
             Ok(()) = takeovers.changed() => {}
         }
+    }
+}
+
+/// Any process that opens a guest gives it the rules of that moment, which its owner may never have seen.
+async fn check_rules(there: &Context, host: &Host, due: &mut Instant) {
+    if Instant::now() < *due {
+        return;
+    }
+    *due = after(there.wiring.settings.heartbeat * RULES_CHECKED);
+    let checked = async {
+        if there.store.rules().await? != host.outline.get().rules
+            && there.directory.hand_down(&there.store).await?
+        {
+            there.wake_all(Wake::MESSAGES | Wake::HOLDS);
+        }
+        Ok(())
+    };
+    if there.serves(&there.site)
+        && let Err(error) = there.guard(false, checked).await
+    {
+        there.monitor.report(&there.site.name, &error);
     }
 }

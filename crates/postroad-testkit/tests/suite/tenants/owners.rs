@@ -148,6 +148,20 @@ async fn each_stores_gauges_are_read_by_one_node_unless_they_are_off() {
     assert_eq!(members[0].node.bus().metrics().depths(), []);
 }
 
+/// As when a process opens the store during a pause that is over before any node has looked.
+#[tokio::test(start_paused = true)]
+async fn a_pause_that_the_main_store_no_longer_has_ends_in_an_idle_store_and_in_a_busy_one() {
+    let (estate, lab) = (Estate::new(2).await, Lab::new());
+    let _members = estate.cluster(2, || lab.app()).await;
+    estate.send("t1", [job(0, [Act::Wait(1)])]).await;
+    sleep(SECOND * 30).await;
+    for (tenant, n) in [("t0", 1), ("t1", 2)] {
+        estate.stores[tenant].set_paused("lab", true).await.unwrap();
+        estate.send(tenant, [job(n, [])]).await;
+        assert!(time_until(|| lab.order().contains(&n)).await < SECOND * 12);
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_queue_that_is_paused_in_the_main_store_is_paused_in_all() {
     let (estate, lab) = (Estate::new(2).await, Lab::new());
