@@ -42,8 +42,12 @@ pub(crate) async fn check(world: &World, links: &[Arc<Link>]) -> Vec<String> {
     let mut violations = Vec::new();
     // Agents write without a pause.
     if !world.plan.has(Part::Agents) {
-        let rate = rate(links, Duration::from_secs(4)).await;
-        violations.extend((rate > IDLE).then(|| format!("G7: an idle node makes {rate} calls a second")));
+        let mut calls = rate(links, Duration::from_secs(4)).await;
+        // That may have been the last of the work that is no message, such as the sweep after an erasure.
+        if calls > IDLE {
+            calls = rate(links, Duration::from_secs(30)).await;
+        }
+        violations.extend((calls > IDLE).then(|| format!("G7: an idle node makes {calls} calls a second")));
     }
     if world.plan.ages {
         world.shift_clocks(LEAP.as_micros() as i64).await;

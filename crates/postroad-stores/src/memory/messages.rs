@@ -306,6 +306,16 @@ impl Tables {
             || outcomes()
                 .any(|(_, it)| matches!(it, Outcome::Parked { awaits, .. } if self.is_any_owned(awaits)));
         outcomes().for_each(|(receipt, outcome)| self.settle(receipt, outcome));
+        // Last, since the others of its batch would put its key off again.
+        for (Receipt { keyed, seq, .. }, _) in
+            outcomes().filter(|(_, it)| matches!(it, Outcome::PutOff { .. }))
+        {
+            let is_cancelled =
+                |key: &_| self.messages.get(&(*key, *seq)).is_some_and(|row| row.message.is_withdrawn());
+            if let Some(key) = keyed.map(|keyed| keyed.key).filter(is_cancelled) {
+                self.holds.entry(key).and_modify(|hold| hold.until = Some(self.now));
+            }
+        }
         self.cancel(&cancels);
         steps.iter().flat_map(|step| &step.replies).for_each(|reply| self.reply(reply));
         let sent = self.store(sending);

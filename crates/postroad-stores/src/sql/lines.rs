@@ -45,10 +45,17 @@ pub(super) async fn put_off<'a>(
         session.execute(sql, &columns(holds.into_values())).await?;
         let sql = "update postroad.messages as m set lane = key_lane, owner = null
                    from unnest($1, $2, $3) as new (place, number, message)
-                   where m.lane = place and m.seq = number and m.id = message";
+                   where m.lane = place and m.seq = number and m.id = message
+                   returning case when expires = sent_at then key_lane end";
         let count = moves.len();
-        if session.execute(sql, &columns(moves)).await? != count {
+        let moved: Vec<Option<Lane>> = session.query(sql, &columns(moves)).await?;
+        if moved.len() != count {
             return Err(claim_lost());
+        }
+        let cancelled = Vec::from_iter(moved.into_iter().flatten());
+        if !cancelled.is_empty() {
+            let sql = "update postroad.holds set until = postroad.now() where lane = any($1)";
+            session.execute(sql, params![&cancelled[..]]).await?;
         }
     }
     Ok(())

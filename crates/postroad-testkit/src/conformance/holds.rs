@@ -153,3 +153,14 @@ pub async fn holds_cannot_be_changed_under_an_old_lease(rig: Rig) {
     assert_eq!(bodies(&next.resume().await), ["1"]);
     assert_eq!(next.follow(9).await, [Stored { held: true, ..read[1].clone() }]);
 }
+
+pub async fn a_key_that_is_put_off_is_due_at_once_if_one_of_its_batch_was_cancelled(rig: Rig) {
+    let mut node = rig.member(A).await;
+    rig.post([keyed("k", "1"), keyed("k", "2"), keyed("other", "3")]).await;
+    let batch = node.follow(9).await;
+    let first = batch.iter().find(|message| bodies(std::slice::from_ref(message)) == ["1"]).unwrap();
+    assert_eq!(rig.withdraw(Pick::Message(first.id), 9).await.unwrap().marked, 1);
+    let put_off = || Outcome::PutOff { delay: HOUR, line: ledger::Line::of_limit("l").0 };
+    rig.commit(A, &Vec::from_iter(batch.iter().map(|message| node.step(message, put_off())))).await.unwrap();
+    assert_eq!(bodies(&node.resume().await), ["1", "2"]);
+}

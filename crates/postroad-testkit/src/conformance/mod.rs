@@ -85,6 +85,7 @@ macro_rules! conformance {
             }
             holds {
                 a_keyed_retry_holds_its_key_until_it_is_due
+                a_key_that_is_put_off_is_due_at_once_if_one_of_its_batch_was_cancelled
                 a_resume_keeps_to_its_limits_and_skips_busy_keys
                 a_dead_letter_holds_its_key_and_is_replayed_at_its_front
                 a_dead_letter_that_released_its_key_is_replayed_at_the_back

@@ -137,6 +137,7 @@ async fn reads_pass_other_lanes_by_whatever_the_applications_analyze_has_found(s
 }
 
 /// SQLite keeps no count of its reads, but the kernel does, for a whole process.
+#[cfg(target_os = "linux")]
 #[test]
 fn messages_that_cannot_run_cost_nothing_to_those_behind_them() {
     crate::proof::limits::capped(&["databases::sqlite::work_behind_a_backlog_reads_little_of_the_file"]);

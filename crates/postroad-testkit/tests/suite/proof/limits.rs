@@ -12,7 +12,7 @@ use postroad::{
 use postroad_testkit::{Kind, TestStore, eventually, patiently};
 use serde::{Deserialize, Serialize};
 
-use super::kibibytes;
+use super::own_kibibytes;
 use crate::commands::programs::send;
 use crate::engine::lab::{AGES, dead_faults, job, reports, sender, start};
 
@@ -276,11 +276,11 @@ async fn burst(kind: Kind) {
         bus.send(Outgoing::raw("make", "application/json", body).queue("app")).await.unwrap();
     }
     bus.close().await;
-    let before = kibibytes("VmRSS");
+    let before = own_kibibytes();
     let node = start(App::new("app").handle_with(handled.clone(), count), &store).await;
     patiently(node.until_idle()).await.unwrap();
     assert_eq!(handled.load(Relaxed), BODIES);
-    eventually("it keeps less than two bodies", async || kibibytes("VmRSS") < before + (32 << 10)).await;
+    eventually("it keeps less than two bodies", async || own_kibibytes() < before + (32 << 10)).await;
 }
 
 #[tokio::test]

@@ -10,9 +10,12 @@ mod soak;
 #[cfg(unix)]
 mod verify;
 
-/// One of the figures that Linux gives for this process's memory.
+/// This process's memory, without the pages of its program, which the system drops and reads again as it likes.
 #[cfg(target_os = "linux")]
-fn kibibytes(figure: &str) -> u64 {
+fn own_kibibytes() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.split_once(figure).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
+    let figure = |name| -> u64 {
+        status.split_once(name).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
+    };
+    figure("RssAnon") + figure("VmSwap")
 }

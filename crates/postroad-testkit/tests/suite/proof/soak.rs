@@ -105,7 +105,7 @@ async fn send(bus: &Bus, round: u64) {
 }
 
 async fn measure(db: &Db) -> [u64; 5] {
-    let memory = super::kibibytes("VmRSS");
+    let memory = super::own_kibibytes();
     let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
     let connections =
         db.number("select count(*) from pg_stat_activity where application_name ^@ 'postroad:'").await;

@@ -177,8 +177,10 @@ async fn agrees_with_memory(target: Target, is_solo: bool) {
         assert!(model.len() > CALLS);
         if let Some(at) = (0..model.len().max(real.len())).find(|at| model.get(*at) != real.get(*at)) {
             let before = model[at.saturating_sub(4)..at].join("\n  ");
+            let all = format!("{}/model-{seed}-{target:?}-{is_solo}.txt", env!("CARGO_TARGET_TMPDIR"));
+            std::fs::write(&all, model[..at].join("\n")).unwrap();
             differences.push(format!(
-                "seed {seed}, after\n  {before}\nmemory: {:?}\n{target:?}: {:?}",
+                "seed {seed}, after all that {all} has, and last\n  {before}\nmemory: {:?}\n{target:?}: {:?}",
                 model.get(at),
                 real.get(at)
             ));
