@@ -77,7 +77,7 @@ impl Messages for Memory {
 
     async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()> {
         self.call(|tables| {
-            for (receipt, ran) in held {
+            for (receipt, ran) in held.iter().filter(|(receipt, ran)| *ran || receipt.keyed.is_none()) {
                 let mine = tables.held(node, receipt).is_some();
                 if let Some(mut row) = mine.then(|| tables.take(receipt.lane, receipt.seq)).flatten() {
                     if *ran {

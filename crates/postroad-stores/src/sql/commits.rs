@@ -222,6 +222,7 @@ async fn hold(
     until: Option<Timestamp>,
 ) -> Result<()> {
     let sql = "insert into postroad.holds as h (lane, slot, floor, until) values ($1, $2, $3, $4) on conflict (lane)
-               do update set until = excluded.until, needs = null, floor = least(h.floor, excluded.floor)";
+               do update set until = excluded.until, needs = null, line = null,
+                   floor = least(h.floor, excluded.floor)";
     session.execute(sql, params![keyed.key, keyed.lease.slot, seq, until]).await.map(drop)
 }

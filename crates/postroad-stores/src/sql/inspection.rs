@@ -283,7 +283,7 @@ impl Inspection for SqlStore {
                 .await?;
         }
         if shelf == Shelf::Dead {
-            let sql = "update postroad.holds set until = postroad.now() where lane = any($1)";
+            let sql = "update postroad.holds set until = postroad.now(), needs = null where lane = any($1)";
             session.execute(sql, params![&keys[..]]).await?;
         } else {
             holds::look_again(&mut *session, &keys).await?;
@@ -376,7 +376,7 @@ pub(super) async fn put_back(
     let at_once = if pace.gap.is_zero() { now } else { Timestamp::default() };
     let turns_of = "unnest($1, $2) as new (letter, turn)";
     let sql = format!(
-        "update postroad.holds as h set until = new.turn, floor = least(h.floor, d.held_seq)
+        "update postroad.holds as h set until = new.turn, needs = null, floor = least(h.floor, d.held_seq)
          from {turns_of}, postroad.dead_letters d
          where d.seq = new.letter and d.held_seq is not null and h.lane = d.key_lane"
     );
