@@ -35,7 +35,7 @@ pub use contract::{
 pub use formats::Format;
 pub use handoff::Handoff;
 #[cfg(feature = "http")]
-pub use http::HttpInbox;
+pub use http::{HttpInbox, Secrets as WebhookSecrets};
 pub use memory::MemoryQueue;
 #[cfg(feature = "redis")]
 pub use redis::{RedisLine, RedisServer};

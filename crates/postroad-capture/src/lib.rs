@@ -18,3 +18,4 @@ mod source;
 
 pub use capture::{Capture, IfGone, Order};
 pub use change::{Change, Operation};
+pub use connecting::parse as parse_source;

@@ -3,6 +3,7 @@
 //!
 //! `inputs/NAME/` has the inputs that the fuzzer begins from, and all that it has found a fault with. The tests run them.
 
+mod arguments;
 mod ciphertext;
 mod formats;
 
@@ -11,10 +12,11 @@ use postroad_core::{Meta, limits};
 
 pub type Parser = fn(&[u8]);
 
-pub const PARSERS: [(&str, Parser); 5] = [
+pub const PARSERS: [(&str, Parser); 6] = [
     ("formats", formats::parse),
     ("files", files),
     ("configuration", configuration),
+    ("arguments", arguments::parse),
     ("ciphertext", ciphertext::parse),
     ("archives", archives),
 ];

@@ -5,7 +5,10 @@ use std::io::Cursor;
 use clap::Parser;
 
 use crate::commands::serve::Config;
+use crate::commands::text::When;
 use crate::input::{Options, records};
+use crate::operations::{bulk, dead_letters};
+use crate::views::limits;
 
 #[derive(Parser)]
 struct Flags {
@@ -25,4 +28,27 @@ pub fn configuration(file: &[u8]) -> Result<(), String> {
     let config = Config::parse(file.into())?;
     let store = config.store.as_deref().unwrap_or("memory://").into();
     config.app(&store)?.0.validate().map_err(|error| format!("{store}: {error}"))
+}
+
+/// Reads the value of a flag as a time, a rate, a concurrency and a cause.
+pub fn flag(text: &str) {
+    if let Ok(when) = text.parse::<When>() {
+        let now = postroad_core::Timestamp::default();
+        let _ = [when.before(now), when.after(now)].map(crate::commands::text::time);
+    }
+    let _ = (limits::parse_rate(text), limits::parse_concurrency(text));
+    let _ = (bulk::parse_rate(text), dead_letters::parse_cause(text));
+}
+
+/// The page that the dashboard returns to if a form asks for this, and whose session it is as a line of cookies.
+#[cfg(feature = "dashboard")]
+pub fn request(text: &str) -> (String, Option<String>) {
+    use axum::http::{HeaderMap, header};
+
+    use crate::dashboard::params::{cookie, way_back};
+    use crate::dashboard::token::Token;
+
+    let headers = HeaderMap::from_iter(text.parse().map(|line| (header::COOKIE, line)));
+    let session = Token::new(&"t".repeat(16)).ok().zip(cookie(&headers, "session"));
+    (way_back(Some(text)), session.and_then(|(token, session)| token.user(session, std::time::UNIX_EPOCH)))
 }

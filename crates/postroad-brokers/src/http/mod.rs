@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use url::Url;
 
 pub use self::inbox::HttpInbox;
-use self::signing::Secrets;
+pub use self::signing::Secrets;
 use crate::{Address, Binding, Receiver, Sender, Terms, Transport, Trouble};
 
 pub(crate) struct Http {

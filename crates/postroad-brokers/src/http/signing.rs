@@ -15,8 +15,8 @@ pub(super) const SIGNATURE: &str = "webhook-signature";
 const SKEW: Duration = Duration::from_secs(300);
 
 /// There are several while one replaces another.
-#[derive(Clone, Default)]
-pub(super) struct Secrets(Vec<Hmac<Sha256>>);
+#[derive(Clone, Debug, Default)]
+pub struct Secrets(Vec<Hmac<Sha256>>);
 
 impl Secrets {
     pub fn of(secrets: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, BoxError> {

@@ -17,12 +17,12 @@ mod cache;
 mod changes;
 mod charts;
 mod openapi;
-mod params;
+pub(crate) mod params;
 mod probes;
 mod problem;
 mod routes;
 mod sections;
-mod token;
+pub(crate) mod token;
 mod visit;
 
 use std::fmt;

@@ -125,7 +125,7 @@ pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> 
     headers.get(name).map(|value| std::str::from_utf8(value.as_bytes()).unwrap_or("?"))
 }
 
-pub(super) fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+pub(crate) fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     let lines =
         headers.get_all(header::COOKIE).iter().filter_map(|line| std::str::from_utf8(line.as_bytes()).ok());
     lines.flat_map(|line| line.split(';')).find_map(|pair| pair.trim().strip_prefix(name)?.strip_prefix('='))
@@ -147,7 +147,7 @@ pub(super) fn decoded(text: &str) -> String {
 }
 
 /// Where a form asks to return to, made safe: always a page beside this one.
-pub(super) fn way_back(asked: Option<&str>) -> String {
+pub(crate) fn way_back(asked: Option<&str>) -> String {
     let asked = asked.unwrap_or_default();
     let (page, query) = asked.split_once('?').unwrap_or((asked, ""));
     if page.is_empty() || !page.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-') {

@@ -15,7 +15,7 @@ use super::params::{decoded, encoded};
 const SHORTEST: usize = 16;
 pub(super) const SESSION: Duration = Duration::from_secs(12 * 3600);
 
-pub(super) struct Token {
+pub(crate) struct Token {
     key: Hmac<Sha256>,
     /// The token's own signature. Comparing signatures tells nothing of its length.
     signed: String,
