@@ -22,8 +22,8 @@ const LEAST_BATCH: usize = 50;
 /// A smaller index is never rebuilt.
 const SWOLLEN_BYTES: u64 = 16 << 20;
 
-/// Removes a store's records whose time is up. On the node that tends it, also restarts its lines, and reports
-/// what the doctor finds.
+/// Removes a store's records whose time is up, and mends a guest's rules. On the node that tends it, also restarts its
+/// lines, and reports what the doctor finds.
 pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
     let heartbeat = main.wiring.settings.heartbeat;
     let usual = || {
@@ -41,6 +41,10 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
             let tidied = async {
                 let context = main.at(&site).await?;
                 wait *= context.sharers();
+                // Without its subscriptions a guest gets no work, and so no visit that would compare them.
+                if !site.is_main() && job(&context, main.directory.hand_down(&context.store)).await?.0 {
+                    context.wake_all(Wake::MESSAGES | Wake::HOLDS);
+                }
                 // A test harness holds types back and moves the clock on purpose.
                 let tends = context.probe.is_none() && context.tends(&site);
                 let now = main.governor.partings.load(Relaxed);

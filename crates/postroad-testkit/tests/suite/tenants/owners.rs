@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use postroad::{Agent, App, Lease, Mode, Step};
-use postroad_core::store::{Cluster, Inspection, Messages, Profile};
+use postroad_core::store::{Cluster, Inspection, Messages, Profile, Rules, Tenants};
 use postroad_core::{Address, Lane};
 use postroad_testkit::conformance::{A, B, edited, letter};
 use tokio::time::sleep;
@@ -160,6 +160,20 @@ async fn a_pause_that_the_main_store_no_longer_has_ends_in_an_idle_store_and_in_
         estate.send(tenant, [job(n, [])]).await;
         assert!(time_until(|| lab.order().contains(&n)).await < SECOND * 12);
     }
+}
+
+/// As when a process is killed while it gives the store rules that have changed again since.
+#[tokio::test(start_paused = true)]
+async fn a_store_that_never_has_work_gets_back_the_subscriptions_that_it_has_lost() {
+    let estate = Estate::new(1).await;
+    let subscriber = || App::new("lab").subscribe("audit", async |_: Job, _: &mut Step| Ok(()));
+    let _members = estate.cluster(2, subscriber).await;
+    sleep(SECOND * 300).await;
+    let (store, rules) = (&estate.stores["t0"], estate.main.rules().await.unwrap());
+    assert_eq!(rules.subscriptions.len(), 1);
+    store.adopt(&Rules::default()).await.unwrap();
+    sleep(SECOND * 900).await;
+    assert_eq!(store.rules().await.unwrap(), rules);
 }
 
 #[tokio::test(start_paused = true)]
