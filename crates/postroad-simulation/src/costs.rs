@@ -43,9 +43,10 @@ pub(crate) async fn check(world: &World, links: &[Arc<Link>]) -> Vec<String> {
     // Agents write without a pause.
     if !world.plan.has(Part::Agents) {
         let mut calls = rate(links, Duration::from_secs(4)).await;
-        // That may have been the last of the work that is no message, such as the sweep after an erasure.
-        if calls > IDLE {
-            calls = rate(links, Duration::from_secs(30)).await;
+        // The sweep after an erasure is work that is no message, and may not have ended yet.
+        if calls > IDLE && world.plan.has(Part::Secrets) {
+            sleep(Duration::from_secs(30)).await;
+            calls = rate(links, Duration::from_secs(4)).await;
         }
         violations.extend((calls > IDLE).then(|| format!("G7: an idle node makes {calls} calls a second")));
     }

@@ -34,7 +34,7 @@ use self::fleet::{Fleet, Process};
 use self::guests::Guests;
 use self::ledger::Ledger;
 use self::link::Link;
-use self::plan::{Part, Plan};
+use self::plan::{PARTS, Part, Plan};
 
 /// The longest that work may take once the faults have ended.
 const SETTLING: Duration = Duration::from_secs(900);
@@ -58,6 +58,12 @@ pub fn run(seed: u64) -> Report {
 pub fn is_plain(seed: u64) -> bool {
     let plan = Plan::draw(&Entropy::seeded(seed));
     plan.parts == [Part::Workload] && plan.nodes > 1 && plan.loss > 2 && !plan.has_guests && !plan.ages
+}
+
+/// Whether a seed has every part, on several nodes and stores, and ages.
+pub fn has_everything(seed: u64) -> bool {
+    let plan = Plan::draw(&Entropy::seeded(seed));
+    plan.parts == PARTS && plan.nodes > 1 && plan.has_guests && plan.ages
 }
 
 struct World {

@@ -14,7 +14,7 @@ pub(crate) enum Part {
     Secrets,
 }
 
-const PARTS: [Part; 7] = [
+pub(crate) const PARTS: [Part; 7] = [
     Part::Workload,
     Part::Instances,
     Part::Agents,

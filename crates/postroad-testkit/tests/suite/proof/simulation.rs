@@ -24,8 +24,9 @@ fn no_simulated_fault_breaks_a_guarantee() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let first = Vec::from_iter((0..3).map(run));
-    assert!(first.iter().zip(0..).all(|(report, seed)| *report == run(seed)));
+    let seeds = [0, (0..).find(|seed| postroad_simulation::has_everything(*seed)).unwrap()];
+    let first = seeds.map(run);
+    assert!(first == seeds.map(run));
     assert_ne!(first[0].trace, first[1].trace);
 }
 
