@@ -167,7 +167,7 @@ async fn a_pause_that_the_main_store_no_longer_has_ends_in_an_idle_store_and_in_
 async fn a_store_that_never_has_work_gets_back_the_subscriptions_that_it_has_lost() {
     let estate = Estate::new(1).await;
     let subscriber = || App::new("lab").subscribe("audit", async |_: Job, _: &mut Step| Ok(()));
-    let _members = estate.cluster(2, subscriber).await;
+    let _members = estate.cluster(1, subscriber).await;
     sleep(SECOND * 300).await;
     let (store, rules) = (&estate.stores["t0"], estate.main.rules().await.unwrap());
     assert_eq!(rules.subscriptions.len(), 1);
