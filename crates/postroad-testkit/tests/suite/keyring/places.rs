@@ -14,7 +14,7 @@ use postroad_testkit::servers::Postgres;
 use super::*;
 use crate::commands::programs::postroad;
 use crate::dashboard::site::Site;
-use crate::telemetry::traces::Tracer;
+use crate::log::Tracer;
 
 const ADA: &str = "ADA-MARKER-ADA-MARKER";
 const BOB: &str = "BOB-MARKER-BOB-MARKER";

@@ -5,7 +5,7 @@ mod gauges;
 mod health;
 mod metrics;
 mod restarts;
-pub mod traces;
+mod traces;
 
 use postroad::{Bus, Health, HealthStatus};
 

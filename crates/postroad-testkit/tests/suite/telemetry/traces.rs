@@ -3,52 +3,31 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use opentelemetry::trace::{SpanKind, Status, TraceContextExt, TraceId, TracerProvider};
-use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider, SpanData};
+use opentelemetry::trace::{SpanKind, Status, TraceContextExt, TraceId};
+use opentelemetry_sdk::trace::SpanData;
 use postroad::testing::Harness;
 use postroad::{App, Flow, Message, Outgoing, Reply, Result, Saga, Schedule, Step, Turn, Workflow};
 use postroad_core::store::{Filter, Shelf};
 use postroad_core::{Meta, NodeId, Trace};
 use postroad_testkit::{Kind, TestStore, eventually};
 use serde::{Deserialize, Serialize};
-use tracing::subscriber::DefaultGuard;
 use tracing::{Instrument, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::layer::SubscriberExt;
 
 use crate::engine::lab::{AGES, Act, DAY, Job, Lab, job, numbers, start};
 use crate::engine::wire::{memory, start_wired};
+use crate::log::{Tracer, attribute};
 use crate::tenants::estate::Estate;
 
 const FOREIGN: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
 
-pub struct Tracer(InMemorySpanExporter, #[expect(dead_code)] DefaultGuard);
-
 impl Tracer {
-    pub fn install() -> Self {
-        // With just one subscriber in the process, `tracing` would let other threads decide what is enabled.
-        crate::log::take();
-        let exporter = InMemorySpanExporter::default();
-        let provider = SdkTracerProvider::builder().with_simple_exporter(exporter.clone()).build();
-        let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
-        Self(
-            exporter,
-            tracing::subscriber::set_default(
-                tracing_subscriber::registry().with(layer).with(crate::log::layer()),
-            ),
-        )
-    }
-
     /// Does something in a trace of its own.
     async fn request<T>(&self, work: impl Future<Output = Result<T, postroad::Error>>) -> TraceId {
         let span = info_span!("request");
         let trace = span.context().span().span_context().trace_id();
         work.instrument(span).await.unwrap();
         trace
-    }
-
-    pub fn spans(&self) -> Vec<SpanData> {
-        self.0.get_finished_spans().unwrap()
     }
 
     /// A line for each span of a trace that has no child: the names from the root to it, with their types.
@@ -71,10 +50,6 @@ impl Tracer {
         paths.sort();
         paths
     }
-}
-
-fn attribute(span: &SpanData, key: &str) -> Option<String> {
-    span.attributes.iter().find(|pair| pair.key.as_str() == key).map(|pair| pair.value.to_string())
 }
 
 macro_rules! messages {
@@ -111,6 +86,8 @@ async fn a_trace_follows_a_send_in_a_transaction_through_a_retry_a_publish_and_a
         let trace = tracer.request(bus.within_any(transaction.connection()).send(Order(1))).await;
         transaction.commit(NodeId(0), &[]).await.unwrap();
         harness.advance(DAY * 2).await.unwrap();
+        // Until then, a connection's thread may hold a span open.
+        harness.stop().await.unwrap();
 
         let published = "request > send order > process order > own > publish placed > process placed";
         let reminded = "request > send order > process order > send remind > process remind";
@@ -120,7 +97,10 @@ async fn a_trace_follows_a_send_in_a_transaction_through_a_retry_a_publish_and_a
         );
         let spans = tracer.spans();
         let named = |name| spans.iter().find(|span| span.name == name).unwrap();
-        let (sent, failed) = (named("send shop"), named("process shop"));
+        let is_step = |span: &&SpanData| span.name == "process shop";
+        let failed = spans.iter().filter(is_step).min_by_key(|span| span.start_time).unwrap();
+        let sent = spans.iter().find(|span| span.span_context.span_id() == failed.parent_span_id).unwrap();
+        assert_eq!(sent.name, "send shop");
         assert_eq!((&sent.span_kind, &failed.span_kind), (&SpanKind::Producer, &SpanKind::Consumer));
         assert!(matches!(failed.status, Status::Error { .. }));
         assert_eq!(failed.links[0].span_context.span_id(), sent.span_context.span_id());
@@ -136,7 +116,6 @@ async fn a_trace_follows_a_send_in_a_transaction_through_a_retry_a_publish_and_a
         );
         let subscription = attribute(named("process shop/mail"), "messaging.destination.subscription.name");
         assert_eq!(subscription.unwrap(), "shop/mail");
-        harness.stop().await.unwrap();
     }
 }
 
