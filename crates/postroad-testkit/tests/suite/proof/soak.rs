@@ -19,9 +19,9 @@ const SAMPLE: Duration = Duration::from_secs(10);
 const ROUNDS_A_SAMPLE: u64 = 40;
 /// Streams and subjects are kept for good, so these come again.
 const PEOPLE: u64 = 200;
-/// Each with how far it may rise from the second third of the run to the last, besides a tenth.
+/// Each with how far it may rise from the second third of the run to the last.
 const MEASURES: [(&str, u64); 5] =
-    [("KiB of memory", 1_024), ("connections", 2), ("tasks", 10), ("rows", 500), ("KiB of tables", 512)];
+    [("KiB of memory", 1_024), ("connections", 4), ("tasks", 10), ("rows", 500), ("KiB of tables", 512)];
 
 #[derive(Serialize, Deserialize, Message)]
 #[message(name = "work", queue = "work")]
@@ -148,7 +148,7 @@ async fn memory_connections_tasks_and_tables_level_off() {
         let [first, second, last] =
             [0, 60, 120].map(|from| samples[from..from + 60].iter().map(|it| it[index]).sum::<u64>() / 60);
         println!("{what}: {first}, {second}, {last}");
-        growing.extend((last > second + second / 10 + slack).then_some(what));
+        growing.extend((last > second + slack).then_some(what));
     }
     assert!(growing.is_empty(), "{growing:?}");
 }
