@@ -77,8 +77,8 @@ struct World {
     accounts: Arc<events::Accounts>,
     exchange: Arc<brokers::Exchange>,
     secrets: Arc<secrets::Secrets>,
-    /// The links of the processes that only send.
-    senders: Mutex<Vec<Arc<Link>>>,
+    /// Of every process that has ever started.
+    links: Mutex<Vec<Arc<Link>>>,
 }
 
 impl World {
@@ -89,8 +89,8 @@ impl World {
         guests.enlist(&store, &entropy).await;
         let ledger = Arc::new(Ledger::new([&store].into_iter().chain(guests.stores()).cloned().collect()));
         ledger.note(format!("{plan:?}"));
-        let (writes, provider, accounts, exchange, secrets, senders) = Default::default();
-        Self { plan, store, guests, entropy, ledger, writes, provider, accounts, exchange, secrets, senders }
+        let (writes, provider, accounts, exchange, secrets, links) = Default::default();
+        Self { plan, store, guests, entropy, ledger, writes, provider, accounts, exchange, secrets, links }
     }
 
     fn below(&self, bound: u64) -> u64 {
@@ -132,12 +132,11 @@ impl World {
     /// A process that only sends, over a link that stays lossy.
     async fn sender(&self) -> Node {
         let app = App::new("sender").mode(postroad::Mode::SendOnly).objects(self.accounts.clone());
-        let link = Arc::new(Link::new(&self.entropy));
-        lock(&self.senders).push(link.clone());
-        self.start_app(app, &link).await
+        self.start_app(app, &Arc::new(Link::new(&self.entropy))).await
     }
 
     async fn start_app(&self, app: App, link: &Arc<Link>) -> Node {
+        lock(&self.links).push(link.clone());
         let (app, store) = (self.guests.connect(app, link), Arc::new(self.store.through(link.clone())));
         let node = app.start_on_with(store, secrets::options(self), self.entropy.clone()).await;
         link.set_loss(self.plan.loss);
@@ -161,9 +160,9 @@ impl World {
         if self.plan.has(Part::Instances) {
             instances::end_schedule(self).await;
         }
-        // An order for a rebuild that seemed to fail may yet arrive.
-        let senders = lock(&self.senders).clone();
-        for link in senders {
+        // What a paused process holds, or a commit that seemed to fail, must arrive before the checks and not after.
+        let links = lock(&self.links).clone();
+        for link in links {
             link.empty().await;
         }
         // A step may append, and a reader may send, between the looks at each.

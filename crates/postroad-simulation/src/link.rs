@@ -72,10 +72,10 @@ impl Link {
         lock(&self.state).is_dead = true;
     }
 
-    /// Waits until no commit is on its way.
+    /// Waits until its process does not stand still, and no commit is on its way.
     pub async fn empty(&self) {
-        let until = lock(&self.state).strays_until;
-        sleep_until(until).await;
+        let State { paused_until, strays_until, .. } = *lock(&self.state);
+        sleep_until(paused_until.max(strays_until)).await;
     }
 
     /// How many calls its process has begun.
