@@ -1,6 +1,7 @@
 //! Which store each tenant has, and the guests that a process has opened.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -41,8 +42,9 @@ pub(crate) struct Directory {
     refreshed: Mutex<Option<Instant>>,
     /// The last one that was not dropped.
     refreshing: tokio::sync::Mutex<Option<Refresh>>,
-    /// Tenants that were not listed when they were last looked up.
-    unlisted: Mutex<BTreeSet<String>>,
+    /// Hashes of the tenants that were not listed when they were last looked up. Their names, each in an allocation
+    /// that lives long, would pin the heap's pages.
+    unlisted: Mutex<HashSet<u64>>,
     /// Stores that are open for a tenant that is being added.
     pub(super) staged: Mutex<Vec<Arc<Site>>>,
 }
@@ -192,9 +194,9 @@ impl Directory {
 
     pub async fn look_up(&self, tenant: &str) -> Result<(Arc<Site>, TenantState)> {
         let lenient = |register: &Register| register.edition == 0 && !self.options.wants_listed_tenants();
-        let register = self.register();
+        let (register, hash) = (self.register(), BuildHasherDefault::<DefaultHasher>::new().hash_one(tenant));
         if !(register.tenants.contains_key(tenant)
-            || lenient(&register) && lock(&self.unlisted).contains(tenant))
+            || lenient(&register) && lock(&self.unlisted).contains(&hash))
         {
             self.refresh().await?;
         } else if lock(&self.refreshed).is_none_or(|at| at.elapsed() > TRUSTED)
@@ -213,9 +215,7 @@ impl Directory {
                 if unlisted.len() >= UNLISTED_REMEMBERED {
                     unlisted.clear();
                 }
-                if !unlisted.contains(tenant) {
-                    unlisted.insert(tenant.into());
-                }
+                unlisted.insert(hash);
                 Ok((self.main.clone(), TenantState::Active))
             }
             None => Err(faults::UNKNOWN_TENANT
