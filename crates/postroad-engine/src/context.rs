@@ -347,6 +347,14 @@ impl Context {
         self.wake_for(wake, true);
     }
 
+    /// Gives this guest the main store's rules. If it had others, they may have held work back.
+    pub async fn mend_rules(&self) -> Result<()> {
+        if self.directory.hand_down(&self.store).await? {
+            self.wake_all(Wake::MESSAGES | Wake::HOLDS);
+        }
+        Ok(())
+    }
+
     /// With `foreign`, the work may be another app's.
     fn wake_for(&self, wake: Wake, foreign: bool) {
         if wake != Wake::NONE {

@@ -229,9 +229,7 @@ async fn hand_down(main: &Arc<Context>, site: &Arc<Site>, host: &Host) {
             let handed = async {
                 let _turn = main.governor.turn().await;
                 let context = main.at(site).await?;
-                if context.guard(false, main.directory.hand_down(&context.store)).await? {
-                    context.announce(Wake::MESSAGES);
-                }
+                context.guard(false, context.mend_rules()).await?;
                 site.signals.wake(Wake::MESSAGES | Wake::HOLDS);
                 Ok(())
             };
@@ -257,10 +255,8 @@ async fn check_rules(there: &Context, host: &Host, due: &mut Instant) {
     }
     *due = after(there.wiring.settings.heartbeat * RULES_CHECKED);
     let checked = async {
-        if there.store.rules().await? != host.outline.get().rules
-            && there.directory.hand_down(&there.store).await?
-        {
-            there.wake_all(Wake::MESSAGES | Wake::HOLDS);
+        if there.store.rules().await? != host.outline.get().rules {
+            there.mend_rules().await?;
         }
         Ok(())
     };

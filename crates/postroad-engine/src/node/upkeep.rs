@@ -42,8 +42,8 @@ pub(super) async fn tidy(main: Arc<Context>, site: Arc<Site>) {
                 let context = main.at(&site).await?;
                 wait *= context.sharers();
                 // Without its subscriptions a guest gets no work, and so no visit that would compare them.
-                if !site.is_main() && job(&context, main.directory.hand_down(&context.store)).await?.0 {
-                    context.wake_all(Wake::MESSAGES | Wake::HOLDS);
+                if !site.is_main() {
+                    job(&context, context.mend_rules()).await?;
                 }
                 // A test harness holds types back and moves the clock on purpose.
                 let tends = context.probe.is_none() && context.tends(&site);
