@@ -114,6 +114,16 @@ impl Capture {
         Self { if_gone, ..self }
     }
 
+    /// Finds the mistakes that show without a connection: in its names, its tables and the source's URL.
+    pub fn check(&self) -> Result<()> {
+        limits::check_name("the capture", &self.name)?;
+        self.queue.iter().try_for_each(|queue| limits::check_name("the queue", queue))?;
+        if self.tables.is_empty() {
+            return Err(refused(format!("the capture {:?} has no table: give it one", self.name)));
+        }
+        crate::connecting::parse(&self.source, None).map(drop)
+    }
+
     /// Runs until it is dropped, which is safe at any point, or until an error that trying again would not mend.
     /// While another process runs it, this one waits.
     pub async fn run(&self, bus: &Bus) -> Result<Infallible> {
@@ -142,11 +152,7 @@ impl Capture {
     }
 
     async fn keep_running(&self, bus: &Bus, lease: Option<&Lease>) -> Result<Infallible> {
-        limits::check_name("the capture", &self.name)?;
-        self.queue.iter().try_for_each(|queue| limits::check_name("the queue", queue))?;
-        if self.tables.is_empty() {
-            return Err(refused(format!("the capture {:?} has no table: give it one", self.name)));
-        }
+        self.check()?;
         let (entropy, mut backoff, mut attempt) = (Entropy::default(), FIRST_BACKOFF, Attempt::default());
         loop {
             let started = Instant::now();

@@ -35,7 +35,7 @@ pub(crate) async fn with<T, F: Future<Output = Result<T>>>(
 }
 
 /// The options of a connection for SQL, and the URL of one for replication.
-pub fn parse(url: &str, password: Option<String>) -> Result<(PgConnectOptions, String)> {
+pub(crate) fn parse(url: &str, password: Option<String>) -> Result<(PgConnectOptions, String)> {
     let unusable =
         |why: &dyn Display| refused(format!("the source is not a usable `postgres://` URL: {why}"));
     let given = Url::parse(url).map_err(|error| unusable(&error))?;

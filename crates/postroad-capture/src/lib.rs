@@ -18,4 +18,3 @@ mod source;
 
 pub use capture::{Capture, IfGone, Order};
 pub use change::{Change, Operation};
-pub use connecting::parse as parse_source;

@@ -22,7 +22,7 @@ fn urls(text: &str) {
     let (base, parameters) = store.parts();
     let _ = (store.kind(), store.at(base, &parameters).to_string());
     let _ = (Keyring::new(text).mistake(), postroad_stores::archive_location(text));
-    let _ = postroad_capture::parse_source(text, None);
+    let _ = postroad_capture::Capture::new("name", text).table("table").check();
 }
 
 fn request(text: &str) {

@@ -172,13 +172,11 @@ fn capture(app: App, table: Value) -> Result<App, String> {
     }
 
     let Captured { name, source, tables, without, queue, snapshot, order, if_gone } = typed(table)?;
-    if tables.is_empty() {
-        return Err("give at least one of `tables`".into());
-    }
     let capture =
         tables.into_iter().fold(Capture::new(name, source).order(order).if_gone(if_gone), Capture::table);
     let capture = without.into_iter().fold(capture, Capture::without);
     let capture = queue.into_iter().fold(capture, Capture::queue);
+    capture.check().map_err(|error| error.message().to_owned())?;
     Ok(app.agent(if snapshot { capture.snapshot() } else { capture }))
 }
 

@@ -74,7 +74,8 @@ async fn a_wrong_route_or_file_is_named_and_no_secret_is_shown(store: TestStore)
         assert!(!ran.err.contains("s3cret"), "{}", ran.err);
     }
     let route = "[[route]]\nfrom = 'queue:a'\n";
-    let files: [(Vec<u8>, _, _); 9] = [
+    let capture = "[[capture]]\nname = 'c'\n";
+    let files: [(Vec<u8>, _, _); 11] = [
         (
             format!("\u{feff}{route}to = 'redis://h?stream=$${{x}}'\n").replace('\n', "\r\n").into(),
             0,
@@ -92,6 +93,8 @@ async fn a_wrong_route_or_file_is_named_and_no_secret_is_shown(store: TestStore)
             "\n- the schedule \"a\" is wrong",
         ),
         (format!("{route}to = 'queue:b'\n{route}to = 'queue:c'").into(), 1, "another relay"),
+        (format!("{capture}source = 'mysql://me:s3cret@h'\ntables = ['t']").into(), 1, "only PostgreSQL"),
+        (format!("{capture}source = 'postgres://h'\ntables = []").into(), 1, "has no table"),
     ];
     for (file, status, said) in files {
         std::fs::write(store.folder.path().join("postroad.toml"), file).unwrap();
