@@ -155,10 +155,7 @@ impl Beating {
                 let _ = timeout_at(after(node_timeout), self.pulse.evict(self.node, None)).await;
                 return self.report.send_modify(|roster| roster.end = Some(End::Lost));
             }
-            // Short enough that a silent connection is replaced before others lose patience.
-            let beaten = timeout_at(after(node_timeout / 3), self.beat(order == Order::Drain)).await;
-            let beaten =
-                beaten.unwrap_or_else(|_| Err(faults::STORE_UNAVAILABLE.error("the store did not answer")));
+            let beaten = self.beat(order == Order::Drain).await;
             self.context.governor.main_is_down.set(beaten.is_err());
             match beaten {
                 Ok(()) if self.report.borrow().end.is_some() => return,
@@ -186,8 +183,13 @@ impl Beating {
     async fn beat(&mut self, draining: bool) -> Result<()> {
         let Settings { heartbeat, node_timeout, .. } = self.context.wiring.settings;
         let (vitals, started) = (self.context.agency.vitals(&self.context, self.round_trip), Instant::now());
-        let beats = self.context.timed("heartbeat", self.pulse.beat(draining, &vitals)).await?;
+        // Short enough that a silent connection is replaced before others lose patience.
+        let patience = node_timeout / 3;
+        let beats =
+            by(after(patience), self.context.timed("heartbeat", self.pulse.beat(draining, &vitals))).await?;
         self.round_trip = started.elapsed();
+        // An eviction takes up to three times a beat's round trips, and must fit wherever a beat does.
+        let evictions_end = after(patience.max(self.round_trip * 3));
         let end = match beats.iter().find(|beat| beat.node == self.node).map(|beat| beat.standing) {
             Some(standing @ (Standing::Active | Standing::Draining)) => {
                 if self.confirmed.extend(started, node_timeout) {
@@ -221,7 +223,7 @@ impl Beating {
             if silence >= other.timeout
                 && roster.end.is_none()
                 && Safeguard::Recovery.stands()
-                && self.pulse.evict(other.node, Some(other.count)).await?
+                && by(evictions_end, self.pulse.evict(other.node, Some(other.count))).await?
             {
                 let message =
                     format!("node {} was silent for {silence:.1?} and has been evicted", other.node);
@@ -244,6 +246,11 @@ impl Beating {
         self.report.send_if_modified(|known| std::mem::replace(known, roster) != *known);
         Ok(())
     }
+}
+
+async fn by<T>(deadline: Instant, call: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = timeout_at(deadline, call).await;
+    answer.unwrap_or_else(|_| Err(faults::STORE_UNAVAILABLE.error("the store did not answer")))
 }
 
 /// Notices hangs. It counts time a beat at most at once, so that a pause of the whole process is none.

@@ -7,6 +7,7 @@ use std::future::pending;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -40,6 +41,7 @@ struct Shared {
 struct State {
     target: u16,
     refusing: bool,
+    delay: Duration,
     rules: Vec<(Vec<u8>, Fault)>,
     tripped: usize,
     open: HashSet<u64>,
@@ -63,7 +65,7 @@ impl Proxy {
         let (stop, stopped) = oneshot::channel();
         let accepting = accept(listener, shared.clone());
         let thread = thread::spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build();
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.expect("cannot start the proxy's runtime").block_on(async {
                 tokio::select! {
                     result = accepting => result.expect("the proxy cannot accept connections"),
@@ -102,6 +104,11 @@ impl Proxy {
     /// server keeps their transactions and locks. New ones work.
     pub fn silence(&self) {
         self.shared.silences.send_replace(());
+    }
+
+    /// Each request arrives this much later.
+    pub fn delay(&self, delay: Duration) {
+        self.shared.state().delay = delay;
     }
 
     /// New connections go to `port`. Present ones stay where they are.
@@ -239,6 +246,10 @@ async fn forward(client: &mut TcpStream, server: &mut TcpStream, shared: &Shared
                 && *fault.get_or_init(|| tripped) == Fault::LoseRequest
             {
                 break;
+            }
+            let delay = shared.state().delay;
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
             }
             if to_server.write_all(&chunk[..length]).await.is_err() {
                 break;

@@ -45,6 +45,18 @@ async fn a_crash_of_the_database_that_outlasts_the_node_timeout_costs_no_attempt
     assert_nobody_suffered(&nodes);
 }
 
+/// Behind a pooler a beat is 8 round trips, and an eviction 18 more. A third of the node timeout has room for 20.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_dead_node_is_evicted_wherever_the_store_is_quick_enough_for_a_beat() {
+    let Some(server) = Postgres::shared() else { return };
+    let (db, proxy) = (Db::new(&server.database()).await, Proxy::start(server.port()));
+    let url = format!("{}&pooler=true", proxy.url(&db.url));
+    let node = shop().heartbeat(QUICK_BEAT, Duration::from_secs(6)).start(url).await.unwrap();
+    proxy.delay(Duration::from_millis(100));
+    db.sql("insert into postroad.nodes (id, timeout_ms, app, profile) values (3, 100, 'other', '{}')").await;
+    eventually("the dead node is evicted", async || seen(&node, faults::NODE_EVICTED) == 1).await;
+}
+
 /// Promotes a new standby, which has all that the primary has now.
 fn promoted(primary: &Postgres) -> Postgres {
     let standby = primary.standby();
