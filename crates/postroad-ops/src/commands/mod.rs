@@ -8,6 +8,8 @@ mod bulk;
 #[cfg(feature = "capture")]
 mod capture;
 mod check;
+#[cfg(any(unix, feature = "postgres"))]
+mod child;
 pub(crate) mod cluster;
 pub(crate) mod console;
 #[cfg(feature = "dashboard")]

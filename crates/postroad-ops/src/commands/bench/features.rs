@@ -14,7 +14,7 @@ const GROUP: &str = "bench";
 pub(super) struct Features {
     /// Run the messages under a named limit on rate and concurrency, which is never reached
     #[arg(long)]
-    limited: bool,
+    pub limited: bool,
     /// Send the messages as one group, and measure until that has ended
     #[arg(long)]
     grouped: bool,

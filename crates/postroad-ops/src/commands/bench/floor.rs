@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::events::place;
 use super::scenarios::{SENDERS, check, sql};
-use super::{Result, Scenario, per_second};
+use super::{Result, Scenario, TRANSACTIONS, per_second};
 
 const PAGE: usize = 1_000;
 const BODY: &str = "jsonb_build_object('n', n, 'pad', repeat('x', 100))";
@@ -44,6 +44,8 @@ pub(super) async fn run(scenario: Scenario, scratch: &Scratch, messages: usize) 
         store.close().await;
         return Ok(per_second(messages, took?));
     }
+    // Its floor has a transaction for each message.
+    let messages = if scenario == Scenario::Batch { messages.min(TRANSACTIONS as usize) } else { messages };
     let (table, effects) = (format!("{schema}.bare"), format!("{schema}.bare_effects"));
     let columns = "id bigint generated always as identity primary key, owner int, body jsonb not null";
     sql(&store, &format!("create table {table} ({columns})")).await?;
@@ -57,7 +59,7 @@ pub(super) async fn run(scenario: Scenario, scratch: &Scratch, messages: usize) 
         Scenario::Send => {
             (SENDERS, 1, vec![format!("insert into {table} (body) select {BODY} from (values ($1)) v (n)")])
         }
-        Scenario::Transactional | Scenario::Saga | Scenario::Workflow => {
+        Scenario::Transactional | Scenario::Batch | Scenario::Saga | Scenario::Workflow => {
             let (insert, delete) = (
                 format!("insert into {effects} values ($1)"),
                 format!("delete from {table} where id = $1 + 1"),

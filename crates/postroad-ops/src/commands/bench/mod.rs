@@ -9,9 +9,13 @@ mod features;
 mod floor;
 mod instances;
 #[cfg(feature = "postgres")]
+mod pinned;
+#[cfg(feature = "postgres")]
 mod plot;
 #[cfg(feature = "postgres")]
 mod proxy;
+#[cfg(feature = "postgres")]
+mod recovery;
 mod relay;
 mod scenarios;
 #[cfg(feature = "postgres")]
@@ -36,6 +40,9 @@ use super::console::{self, Console, Stop};
 
 type Result<T> = std::result::Result<T, BoxError>;
 
+/// Enough transactions for a few seconds.
+const TRANSACTIONS: u32 = 40_000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Scenario {
@@ -43,6 +50,8 @@ enum Scenario {
     Drain,
     /// A backlog in which each message inserts a row, in a transaction of its own
     Transactional,
+    /// The same, with 500 messages in each transaction
+    Batch,
     /// A backlog with 10,000 keys in strict order
     Keyed,
     /// One message a transaction, from 8 senders
@@ -57,6 +66,10 @@ enum Scenario {
     Workflow,
     /// Timers that are all due at one instant
     Timers,
+    /// From kill -9 of a node until its message runs on another
+    Recovery,
+    /// Steady load, first as it is and then while a snapshot is held open. That holds back vacuum in the whole database
+    Pinned,
     /// One event a transaction, with an expected version, from 8 appenders to 10,000 streams
     Append,
     /// The rebuild of a projection that keeps a total for each of 10,000 streams
@@ -72,14 +85,19 @@ enum Scenario {
 }
 
 impl Scenario {
-    /// Whether it runs several nodes behind a proxy.
+    /// Whether it needs PostgreSQL, and watches nodes for a time in place of timing some work.
     fn is_trial(self) -> bool {
-        matches!(self, Self::Tenants | Self::Stampede)
+        matches!(self, Self::Tenants | Self::Stampede | Self::Recovery | Self::Pinned)
     }
 
     /// Whether one node works through the queue `bench`.
     fn has_one_queue(self) -> bool {
-        matches!(self, Self::Drain | Self::Transactional | Self::Keyed | Self::Latency | Self::Timers)
+        self.inserts() || matches!(self, Self::Drain | Self::Keyed | Self::Latency | Self::Timers)
+    }
+
+    /// Whether each message inserts a row.
+    fn inserts(self) -> bool {
+        matches!(self, Self::Transactional | Self::Batch)
     }
 
     fn has_instances(self) -> bool {
@@ -102,7 +120,7 @@ pub(super) struct Bench {
     /// For tenants: how many databases to create [default: 300]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(3..=10_000))]
     databases: Option<u32>,
-    /// For tenants and stampede: how long to measure each steady state [default: 20]
+    /// For tenants, stampede and pinned: how long to measure each steady state [default: 20, for pinned 300]
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..=3_600))]
     seconds: Option<u64>,
     /// For stampede: also run with the governor off, and draw both runs in this SVG file
@@ -127,6 +145,11 @@ struct Figures {
     per_second: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     floor_per_second: Option<u64>,
+    /// Before the snapshot was taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unpinned_per_second: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    recovery_ms: Option<u64>,
     /// For a relay: the store's drain, and the bare client's confirmed publishing.
     #[serde(skip_serializing_if = "Option::is_none")]
     drain_per_second: Option<u64>,
@@ -166,6 +189,7 @@ impl std::fmt::Display for Figures {
             Some(Scenario::Saga | Scenario::Workflow) => "instances",
             Some(Scenario::Agents) => "agents",
             Some(Scenario::Append | Scenario::Project) => "events",
+            Some(Scenario::Recovery) => "message",
             _ => "messages",
         };
         write!(f, "{} {unit}", self.messages)?;
@@ -183,6 +207,12 @@ impl std::fmt::Display for Figures {
                 f,
                 ", {percent}% of the slower of the store's drain ({drain}) and the bare client ({client})"
             )?;
+        }
+        if let Some(rate) = self.unpinned_per_second {
+            write!(f, " with a snapshot held open, against {rate} without")?;
+        }
+        if let Some(recovery) = self.recovery_ms {
+            write!(f, ", running on another node {recovery} ms after the kill")?;
         }
         if let Some(rate) = self.placed_per_second {
             write!(f, ", then put in order at {rate} a second")?;
@@ -234,9 +264,9 @@ impl Bench {
         let is = |scenario| self.scenario == scenario;
         let misplaced = [
             ("--databases", self.databases.is_some() && !is(Scenario::Tenants)),
-            ("--messages", self.messages.is_some() && is(Scenario::Tenants)),
+            ("--messages", self.messages.is_some() && self.scenario.is_trial() && !is(Scenario::Stampede)),
             ("--plot", self.plot.is_some() && !is(Scenario::Stampede)),
-            ("--seconds", self.seconds.is_some() && !self.scenario.is_trial()),
+            ("--seconds", self.seconds.is_some() && (!self.scenario.is_trial() || is(Scenario::Recovery))),
             ("--floor", self.floor && (self.scenario.is_trial() || is(Scenario::Relay))),
             ("--to", self.to.is_some() && !is(Scenario::Relay)),
             ("--metrics or --history", self.watching.is_given() && !self.scenario.has_one_queue()),
@@ -244,6 +274,7 @@ impl Bench {
                 "--limited, --grouped or --encrypted",
                 self.features.is_given() && !self.scenario.has_one_queue(),
             ),
+            ("--limited", self.features.limited && is(Scenario::Batch)),
             ("--finished, --expired or --timers", !self.ballast.is_empty() && self.scenario.is_trial()),
         ];
         if let Some((option, _)) = misplaced.iter().find(|(_, misplaced)| *misplaced) {
@@ -292,7 +323,7 @@ impl Bench {
         }
         let usual = match (self.scenario, kind) {
             (Scenario::Saga | Scenario::Workflow, _) => 30_000,
-            (Scenario::Timers | Scenario::Tenants | Scenario::Stampede, _) => 100_000,
+            (Scenario::Timers, _) => 100_000,
             (Scenario::Agents, _) => 10_000,
             (Scenario::Append, StoreKind::Postgres) => 100_000,
             (Scenario::Project, StoreKind::Postgres) => 1_000_000,
@@ -300,10 +331,10 @@ impl Bench {
             (Scenario::Latency, _) => 500,
             (Scenario::Fairness, StoreKind::Memory) => 200_000,
             (Scenario::Fairness, _) => 1_000_000,
-            (Scenario::Drain | Scenario::Keyed, StoreKind::Postgres) => 500_000,
-            (Scenario::Drain | Scenario::Keyed, _) => 200_000,
+            (Scenario::Drain | Scenario::Keyed | Scenario::Batch, StoreKind::Postgres) => 500_000,
+            (Scenario::Drain | Scenario::Keyed | Scenario::Batch, _) => 200_000,
             (Scenario::Transactional | Scenario::Send | Scenario::Append, StoreKind::Sqlite) => 8_000,
-            (Scenario::Transactional | Scenario::Send | Scenario::Append, _) => 40_000,
+            _ => TRANSACTIONS,
         };
         let messages = self.messages.unwrap_or(usual) as usize;
         let scratch = Scratch::beside(&store.clone().without_keys())?;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::ProgressBar;
 use postroad_core::store::StoreKind;
 use postroad_core::{Counter, lock};
-use postroad_engine::{App, Bus, Json, Message, Node, Outgoing, Step};
+use postroad_engine::{App, Bus, Json, Message, Node, Outgoing, Policy, Step};
 use postroad_stores::Scratch;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
@@ -21,6 +21,7 @@ pub(super) use crate::commands::scratch::sql;
 pub(super) const DAY: Duration = Duration::from_secs(86_400);
 pub(super) const KEYS: usize = 10_000;
 pub(super) const SENDERS: usize = 8;
+const BATCH: usize = 500;
 /// A run fails when nothing has been handled for this long.
 pub(super) const STUCK: Duration = Duration::from_secs(60);
 
@@ -44,7 +45,7 @@ pub(super) fn work(n: usize) -> Outgoing {
 /// What the handler saw.
 struct Tally {
     scenario: Scenario,
-    insert: Arc<str>,
+    insert: String,
     runs: Vec<AtomicBool>,
     /// How many messages each key has had.
     positions: Vec<AtomicU32>,
@@ -53,34 +54,47 @@ struct Tally {
 }
 
 impl Tally {
-    async fn handle(&self, Work { n, .. }: Work, step: &mut Step) -> postroad_engine::Result {
+    fn note(&self, n: usize) {
         let mut wrong = self.runs.get(n).is_none_or(|ran| ran.swap(true, Relaxed));
         match self.scenario {
             Scenario::Keyed => wrong |= self.positions[n % KEYS].fetch_add(1, Relaxed) as usize != n / KEYS,
             Scenario::Latency => lock(&self.starts).push((n, Instant::now())),
-            Scenario::Transactional => insert(step, &self.insert, n as i64).await?,
             _ => {}
         }
         self.wrong.fetch_add(usize::from(wrong), Relaxed);
-        Ok(())
+    }
+
+    async fn handle(&self, Work { n, .. }: Work, step: &mut Step) -> postroad_engine::Result {
+        self.note(n);
+        if self.scenario.inserts() { insert(step, &self.insert, &[n as i64]).await } else { Ok(()) }
+    }
+
+    async fn handle_batch(&self, batch: Vec<Work>, step: &mut Step) -> postroad_engine::Result {
+        batch.iter().for_each(|work| self.note(work.n));
+        insert(step, &self.insert, &Vec::from_iter(batch.iter().map(|work| work.n as i64))).await
     }
 }
 
+/// `sql` is the statement up to its rows.
 #[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(unused_variables))]
-async fn insert(step: &mut Step, sql: &Arc<str>, n: i64) -> postroad_engine::Result {
+async fn insert(step: &mut Step, sql: &str, numbers: &[i64]) -> postroad_engine::Result {
     #[cfg(feature = "postgres")]
     if step.uses::<sqlx::Postgres>() {
-        sqlx::query(sqlx::AssertSqlSafe(sql.clone()))
-            .bind(n)
-            .execute(step.tx::<sqlx::Postgres>().await?)
-            .await?;
+        let query = |rows| sqlx::query(sqlx::AssertSqlSafe(format!("{sql} {rows}")));
+        let query = match numbers {
+            [n] => query("values ($1)").bind(n),
+            _ => query("select unnest($1)").bind(numbers),
+        };
+        query.execute(step.tx::<sqlx::Postgres>().await?).await?;
     }
     #[cfg(feature = "sqlite")]
     if step.uses::<sqlx::Sqlite>() {
-        sqlx::query(sqlx::AssertSqlSafe(sql.clone()))
-            .bind(n)
-            .execute(step.tx::<sqlx::Sqlite>().await?)
-            .await?;
+        let query = |rows| sqlx::query(sqlx::AssertSqlSafe(format!("{sql} {rows}")));
+        let query = match numbers {
+            [n] => query("values ($1)").bind(n),
+            _ => query("select value from json_each($1)").bind(serde_json::to_string(numbers)?),
+        };
+        query.execute(step.tx::<sqlx::Sqlite>().await?).await?;
     }
     Ok(())
 }
@@ -154,7 +168,7 @@ async fn handle(
     } else {
         "effects".into()
     };
-    if scenario == Scenario::Transactional {
+    if scenario.inserts() {
         if store.kind() == StoreKind::Memory {
             return Err("the memory store has no tables: use sqlite:// or postgres://".into());
         }
@@ -172,14 +186,19 @@ async fn handle(
 
     let tally = Arc::new(Tally {
         scenario,
-        insert: format!("insert into {effects} values ($1)").into(),
+        insert: format!("insert into {effects}"),
         runs: (0..messages).map(|_| AtomicBool::new(false)).collect(),
         positions: (0..KEYS).map(|_| AtomicU32::new(0)).collect(),
         wrong: AtomicUsize::new(0),
         starts: Mutex::default(),
     });
     progress.set_message("handling");
-    let app = features.app(App::new("bench").handle_with(tally.clone(), Tally::handle));
+    let app = features.app(match scenario {
+        Scenario::Batch => App::new("bench")
+            .handle_with(tally.clone(), Tally::handle_batch)
+            .policy::<Work>(Policy::new().batch_size(BATCH)),
+        _ => App::new("bench").handle_with(tally.clone(), Tally::handle),
+    });
     let (app, started) = (watching.prepare(app, bus, "bench").await?, Instant::now());
     let node = if scenario == Scenario::Timers {
         // On SQLite only this handle has the clock that is moved.
@@ -206,7 +225,7 @@ async fn handle(
     check("messages handled twice or out of order", tally.wrong.load(Relaxed) as u64, 0)?;
     check("messages handled", tally.runs.iter().filter(|ran| ran.load(Relaxed)).count() as u64, messages)?;
     check("messages left", stored(bus).await?, 0)?;
-    if scenario == Scenario::Transactional {
+    if scenario.inserts() {
         let rows = sql(store, &format!("select count(*) from {effects}")).await?;
         check("rows inserted", rows.unwrap_or(0) as u64, messages)?;
     }

@@ -1,4 +1,4 @@
-//! Running the scenarios that put several nodes behind a proxy.
+//! Running the scenarios that watch nodes for a time.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -9,13 +9,30 @@ use postroad_stores::Scratch;
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Bench, Result, Scenario, plot, stampede, tenants};
+use super::{Bench, Figures, Result, Scenario, pinned, plot, recovery, stampede, tenants};
 use crate::commands::console::{self, Console, Stop};
 
 impl Bench {
     pub(super) async fn run_trial(&self, console: &Console) -> console::Result {
+        if let Ok(scratch) = std::env::var(recovery::ORDERS) {
+            let served = recovery::serve(&console.store, scratch).await;
+            return served.map_err(|error| Stop::Failed(error.to_string()));
+        }
+        let usual = if self.scenario == Scenario::Pinned { 300 } else { 20 };
         let (window, progress) =
-            (Duration::from_secs(self.seconds.unwrap_or(20)), console::progress(Some(0)));
+            (Duration::from_secs(self.seconds.unwrap_or(usual)), console::progress(Some(0)));
+        if matches!(self.scenario, Scenario::Recovery | Scenario::Pinned) {
+            let scratch = Scratch::beside(&console.store)?;
+            let bus = connect(&scratch).await?;
+            let measured = match self.scenario {
+                Scenario::Pinned => or_interrupted(pinned::run(&scratch, &bus, window, &progress)).await,
+                _ => or_interrupted(recovery::run(&scratch, &bus, &progress)).await,
+            };
+            let figures =
+                Figures { scenario: Some(self.scenario), ..clear_up(scratch, bus, measured).await? };
+            progress.finish_and_clear();
+            return if console.json { console::print_json(&figures) } else { console::print(figures) };
+        }
         if self.scenario == Scenario::Tenants {
             let (databases, scratch) =
                 (self.databases.unwrap_or(300) as usize, Scratch::beside(&console.store)?);

@@ -1,4 +1,4 @@
-//! A node's process, from both sides. It is this program with the same arguments, and with its orders in a variable.
+//! A node's process, from both sides.
 
 use std::env;
 use std::fs::File;
@@ -6,20 +6,20 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use postroad_stores::{Scratch, StoreOptions};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 use tokio::time::sleep;
 
 use super::books::Books;
 use super::{GLANCE, Result, bank, proxy};
+use crate::commands::child;
 
 /// The name of the scratch store, and on PostgreSQL the address of the node's proxy.
 const ORDERS: &str = "POSTROAD_VERIFY_NODE";
 
 pub(super) fn start(scratch: &str, proxy: &str, log: Option<&File>) -> Result<Child> {
-    let mut command = Command::new(env::current_exe()?);
-    command.args(env::args_os().skip(1)).env(ORDERS, format!("{scratch} {proxy}"));
+    let mut command = child::command(ORDERS, &format!("{scratch} {proxy}"))?;
     // In a group of its own Ctrl-C does not reach it, and it gets SIGHUP if it is paused when this process dies.
-    command.process_group(0).kill_on_drop(true).stdin(Stdio::piped()).stdout(Stdio::null());
+    command.process_group(0).stdout(Stdio::null());
     command.stderr(log.map(File::try_clone).transpose()?.map_or_else(Stdio::null, Stdio::from));
     Ok(command.spawn().map_err(|error| format!("cannot start a node: {error}"))?)
 }
@@ -35,10 +35,7 @@ pub(super) async fn serve(store: &StoreOptions, orders: &str) -> Result {
         orders.split_once(' ').ok_or_else(|| format!("{ORDERS} is for `verify` alone: unset it"))?;
     let scratch = Scratch::named(store, name.into())?;
     let options = proxy::through(scratch.options(), address)?.migrate(false);
-    std::thread::Builder::new().spawn(|| {
-        let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
-        std::process::exit(0)
-    })?;
+    child::end_with_parent()?;
     let books = Arc::new(Books::of(&scratch)?);
     loop {
         match Box::pin(bank::app(&books).start(options.clone())).await {

@@ -9,9 +9,18 @@ on_stores! { [Sqlite, Postgres]: every_benchmark_gives_its_figures_and_leaves_no
 
 async fn every_benchmark_gives_its_figures_and_leaves_nothing_behind(store: TestStore) {
     let floor = if store.kind == Kind::Postgres { "--floor" } else { "" };
-    for scenario in
-        ["drain", "transactional", "keyed", "send", "saga", "workflow", "timers", "append", "project"]
-    {
+    for scenario in [
+        "drain",
+        "transactional",
+        "batch",
+        "keyed",
+        "send",
+        "saga",
+        "workflow",
+        "timers",
+        "append",
+        "project",
+    ] {
         let figures =
             postroad(&store, &format!("bench {scenario} --messages 300 --json {floor}")).await.object();
         assert_eq!((&figures["scenario"], &figures["messages"]), (&scenario.into(), &300.into()));
@@ -33,6 +42,16 @@ async fn every_benchmark_gives_its_figures_and_leaves_nothing_behind(store: Test
     assert!(
         fairness["quiet_p99_ms"].is_f64() && fairness["p99_ms"].is_f64() && fairness["per_second"].is_u64()
     );
+
+    if store.kind == Kind::Postgres {
+        let pinned = postroad(&store, "bench pinned --seconds 1 --json").await.object();
+        assert!(pinned["per_second"].is_u64() && pinned["unpinned_per_second"].is_u64());
+        assert!(pinned["messages"].as_u64().unwrap() > 0);
+        // Nobody takes a message from a node that has not been silent for a while.
+        assert!(
+            postroad(&store, "bench recovery --json").await.object()["recovery_ms"].as_u64().unwrap() > 1_000
+        );
+    }
 
     assert_eq!(store.folder.path().read_dir().unwrap().count(), 0);
     if store.kind == Kind::Postgres {
