@@ -57,16 +57,16 @@ export async function start(bin: string): Promise<Server> {
   };
 
   const url = (name: string): string => `postgres://postgres@127.0.0.1:${port}/${name}`;
-  const reach = (tries: number): Promise<pg.Client> =>
-    connect(url("postgres")).catch(async (error) => {
+  const admin = new pg.Pool({ connectionString: url("postgres") }).on("error", () => {});
+  const reach = (tries: number): Promise<pg.QueryResult> =>
+    admin.query("show server_version").catch(async (error) => {
       if (tries > 0) return sleep(100).then(() => reach(tries - 1));
       await stop();
       throw error;
     });
-  const admin = await reach(300);
   let databases = 0;
   return {
-    version: (await admin.query("show server_version")).rows[0].server_version.split(" ")[0],
+    version: (await reach(300)).rows[0].server_version.split(" ")[0],
     async with(use) {
       const name = `trial_${databases++}`;
       await admin.query(`create database ${name}`);

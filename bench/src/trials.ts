@@ -24,6 +24,8 @@ export const CUT_OFF_MS = 10_000;
 export const RECOVERY_MS = 120_000;
 const BACKLOG = 200_000;
 const TIMERS = 100_000;
+/** The time that a peer has for sending them. */
+const SENDING_MS = 40_000;
 const CHUNK = 5000;
 
 export async function postroad(scenario: Scenario, { url }: Database, pinnedMs: number): Promise<Figures> {
@@ -123,6 +125,7 @@ export class Trial {
       // Before the count, whose time is not the peer's.
       const took = Date.now() - began;
       const finished = await this.#finished(peer);
+      check(finished > 0 || took <= ms, "it finished nothing");
       if (finished === this.#sent || took > ms) return { per_second: (finished * 1000) / took };
       await sleep(10);
     }
@@ -137,7 +140,7 @@ export class Trial {
   }
 
   async #timers(peer: Process): Promise<Figures> {
-    const due = Date.now() + 2 * CUT_OFF_MS;
+    const due = Date.now() + SENDING_MS;
     await this.#fill(peer, TIMERS, due);
     await this.#database.client.query("vacuum analyze");
     await peer.ask({ do: "work" });
