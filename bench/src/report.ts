@@ -16,7 +16,7 @@ interface Column {
 }
 
 const RATE: Column = { title: "A second", figure: "per_second" };
-/** The first of each is the one that is compared. */
+/** The first of each is the one that is plotted. */
 const COLUMNS: Partial<Record<Scenario, [Column, ...Column[]]>> = {
   latency: [{ title: "p50, ms", figure: "p50_ms" }, { title: "p99, ms", figure: "p99_ms" }],
   recovery: [{ title: "Until it runs again, ms", figure: "recovery_ms" }],

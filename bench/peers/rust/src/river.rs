@@ -11,7 +11,7 @@ use sqlx::postgres::PgPoolOptions;
 
 use crate::{INSERT, Peer, Result, Setup, pad, ran};
 
-/// It has no default for them, and its guides use this many.
+/// It has no default for them, so this stands in for one.
 const WORKERS: usize = 100;
 
 #[derive(Clone, Debug, Deserialize, JobArgs, Serialize)]
