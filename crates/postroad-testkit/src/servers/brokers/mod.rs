@@ -28,19 +28,25 @@ pub enum BrokerKind {
 
 /// moto's server, with its FIFO queues made to do as SQS documents. By itself it skips to the last of a group's
 /// messages that have become visible again, and a long poll does not see which groups others have taken meanwhile.
+/// Its clock stands still for each look, or a group could become visible between the correction and the look.
 const MOTO: &str = r#"
 import threading, time
 from moto.server import main
+from moto.sqs import models
 from moto.sqs.models import Queue, SQSBackend
 lock, receive = threading.RLock(), SQSBackend.receive_message
+clock, look = models.unix_time_millis, threading.local()
+models.unix_time_millis = lambda: getattr(look, 'began', None) or clock()
 def in_order(self, queue_name, count, wait, *others, **named):
     end = time.monotonic() + wait
     while True:
         with lock:
+            look.began = clock()
             pending = self.get_queue(queue_name).pending_messages
             busy = {message.group_id for message in pending if not message.visible}
             pending -= {message for message in pending if message.group_id not in busy}
             found = receive(self, queue_name, count, 0, *others, **named)
+            look.began = None
         if found or time.monotonic() >= end:
             return found
         time.sleep(0.05)
