@@ -16,7 +16,8 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = test.parent().and_then(Path::parent).unwrap();
     let mut cargo = std::process::Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--workspace", "--all-features", "--bins"]).current_dir(env!("CARGO_MANIFEST_DIR"));
-    cargo.args(folder.ends_with("release").then_some("--release"));
+    let profile = folder.file_name().unwrap();
+    cargo.arg("--profile").arg(if profile == "debug" { "dev".as_ref() } else { profile });
     // Some build scripts watch the variables that Cargo sets for a test, and would all run again.
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
