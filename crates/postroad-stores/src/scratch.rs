@@ -23,7 +23,12 @@ impl Scratch {
         let mut base = base.to_owned();
         match options.kind()? {
             StoreKind::Memory => {}
-            StoreKind::Sqlite => base = format!("{base}-{name}"),
+            StoreKind::Sqlite => {
+                // With the name added, even a URL that has no file would have one.
+                #[cfg(feature = "sqlite")]
+                crate::sqlite::connect_options(options)?;
+                base = format!("{base}-{name}");
+            }
             StoreKind::Postgres => {
                 parameters.retain(|(key, _)| key != "schema");
                 parameters.push(("schema".into(), name.clone()));

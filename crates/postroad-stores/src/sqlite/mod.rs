@@ -105,7 +105,7 @@ pub(crate) struct Sqlite {
     node_lock: Mutex<Option<File>>,
 }
 
-fn connect_options(options: &StoreOptions) -> Result<SqliteConnectOptions> {
+pub(crate) fn connect_options(options: &StoreOptions) -> Result<SqliteConnectOptions> {
     let (base, parameters) = options.parts();
     let parsed = SqliteConnectOptions::from_str(base).map_err(|error| options.unusable(error))?;
     let name = parsed.get_filename().to_string_lossy();

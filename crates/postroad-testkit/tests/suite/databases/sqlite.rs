@@ -100,6 +100,7 @@ async fn a_url_with_no_file_is_refused_by_name(store: TestStore) {
     for url in ["sqlite::memory:", "sqlite://:memory:", "sqlite:", &format!("{}?mode=memory", store.url)] {
         let error = Bus::connect(url).await.unwrap_err();
         assert!(error.is(faults::BAD_STORE_URL) && error.message().contains("use memory://"), "{error}");
+        assert_eq!(refusal(postroad_stores::Scratch::beside(&StoreOptions::new(url))), "bad-store-url");
     }
     assert_eq!(refusal(Bus::connect(StoreOptions::new(&store.url).migrate(false)).await), "not-found");
     assert_eq!(store.folder.path().read_dir().unwrap().count(), 0);
