@@ -1,12 +1,14 @@
 //! Runs seeds of the simulation on all cores, and says which of them break a guarantee.
 
+use std::io::{Write, stdout};
+use std::num::NonZeroUsize;
 use std::panic::catch_unwind;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use clap::Parser;
+use clap::{Parser, value_parser};
 use postroad_simulation::run;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
@@ -23,14 +25,14 @@ struct Arguments {
     #[arg(default_value_t = 0)]
     first: u64,
     /// How many seeds to run
-    #[arg(long, default_value_t = 100_000)]
+    #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u64).range(1..))]
     seeds: u64,
     /// Begin no seed after this many minutes
-    #[arg(long)]
+    #[arg(long, value_parser = value_parser!(u64).range(1..))]
     minutes: Option<u64>,
     /// How many run at once [default: one for each core]
     #[arg(long)]
-    threads: Option<usize>,
+    threads: Option<NonZeroUsize>,
     /// Run only the first, and print its plan, its disturbances, its commits and what its nodes log
     #[arg(long)]
     trace: bool,
@@ -69,7 +71,7 @@ fn main() -> ExitCode {
             }
         }
     };
-    let threads = threads.or_else(|| thread::available_parallelism().ok().map(Into::into)).unwrap_or(1);
+    let threads = threads.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
     thread::scope(|scope| (0..threads).for_each(|_| _ = scope.spawn(work)));
     println!("{ended:?} seeds from {first} in {:.0?}, of which {failed:?} failed", started.elapsed());
     ExitCode::from(u8::from(failed.into_inner() > 0))
@@ -86,8 +88,13 @@ impl FormatTime for VirtualTime {
 }
 
 fn print_trace(seed: u64) -> ExitCode {
-    tracing_subscriber::fmt().with_timer(VirtualTime::default()).with_target(false).init();
+    tracing_subscriber::fmt()
+        .with_timer(VirtualTime::default())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
     let report = run(seed);
-    report.trace.iter().chain(&report.violations).for_each(|line| println!("{line}"));
+    // Its reader may have seen enough.
+    let _ = report.trace.iter().chain(&report.violations).try_for_each(|line| writeln!(stdout(), "{line}"));
     ExitCode::from(u8::from(!report.violations.is_empty()))
 }
