@@ -80,7 +80,7 @@ pub(super) struct Trial {
 impl Worker {
     pub async fn attempt(&self, jobs: Vec<Job>, time: StoreTime, trial: &mut Trial) -> (Vec<Job>, Verdict) {
         let (mut tickets, mut deliveries): (Vec<_>, Vec<_>) =
-            jobs.into_iter().map(|j| (j.ticket, j.delivery)).unzip();
+            jobs.into_iter().map(|j| (j.ticket, *j.delivery)).unzip();
         let mut verdict = self.run(&mut tickets, &mut deliveries, time, trial).await;
         // Only now, when it holds nothing that the steps of other stores need.
         if trial.rests {
@@ -97,7 +97,7 @@ impl Worker {
             if self.context.probe.is_none() {
                 delivery.keys = Default::default();
             }
-            Job { ticket, delivery }
+            Job { ticket, delivery: Box::new(delivery) }
         };
         (tickets.into_iter().zip(deliveries).map(job).collect(), verdict)
     }

@@ -61,6 +61,7 @@ async fn fire_when_due(context: &Context, behind: &Notify) {
     while !context.stopping.is_cancelled() {
         let started = Instant::now();
         let fired = if context.serves(&context.site) { fire(context, 0).await } else { Ok(Fired::default()) };
+        let is_behind = fired.as_ref().is_ok_and(|fired| fired.count == BATCH);
         let wait = match fired {
             Ok(fired) => {
                 backoff = Backoff::default();
@@ -88,8 +89,9 @@ async fn fire_when_due(context: &Context, behind: &Notify) {
                 continue;
             }
         };
-        // A backlog gets at most half of the time, and a stream of new timers one query in a few milliseconds.
-        let (due, paced) = (after(wait), after(started.elapsed().clamp(Duration::from_millis(2), OVERDUE)));
+        // A stream of new timers gets at most half of the time, and a backlog more while the store keeps up.
+        let rest = started.elapsed() / if is_behind && !context.store.usage().strained { 8 } else { 1 };
+        let (due, paced) = (after(wait), after(rest.clamp(Duration::from_millis(2), OVERDUE)));
         let woken = async {
             tokio::select! {
                 biased;

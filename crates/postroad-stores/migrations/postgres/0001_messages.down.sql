@@ -1,4 +1,5 @@
 drop function postroad.apply, postroad.moment;
+drop procedure postroad.finish_one;
 drop function postroad.publish, postroad.send, postroad.enqueue, postroad.hash, postroad.digest,
     postroad.finish, postroad.check_step, postroad.read, postroad.claim, postroad.other_members;
 drop table postroad.leases, postroad.nodes, postroad.subscriptions, postroad.orders, postroad.queues,

@@ -215,8 +215,9 @@ begin
 end $$;
 
 -- STABLE, so that the news and the slots are read in one snapshot; the order of a key rests on that.
--- `kind`: 0 message, 1 cursor, 2 news, 3 the mark, the time and the orders' edition, 4 a queue that is paused (`held`) or
--- has controls (`meta`).
+-- `kind`: null message, 1 cursor, 2 news, 3 the mark, the time and the orders' edition, 4 a queue that is paused (`held`) or
+-- has controls (`meta`). A null costs far less to send than a value, so it stands for the usual one: 0, false, a `due` that
+-- is `sent_at`, and the `size` of a payload that is there.
 create function postroad.read(
     me bigint, since text, slots bigint[], slot_froms bigint[], slot_limits bigint[],
     lanes bigint[], froms bigint[], pools bigint[], limits bigint[]
@@ -267,10 +268,11 @@ begin
     -- Every node is woken for a message, and most find nothing of theirs. This query costs even then.
     if 9223372036854775807 > any (slot_froms || froms) then
         return query
-            select (m.id is null)::integer, m.lane, m.seq, m.id, m.queue, m.subscription, m.type, m.key, m.key_lane,
-                   m.tenant, m.sent_at, m.due, m.expires,
-                   m.key_lane is not null and (select true from postroad.holds h where h.lane = m.key_lane) is true,
-                   m.ran, m.crashes, m.alone, s.size, m.attempts,
+            select case when m.id is null then 1 end, m.lane, m.seq, m.id, m.queue, m.subscription, m.type, m.key,
+                   m.key_lane, m.tenant, m.sent_at, nullif(m.due, m.sent_at), m.expires,
+                   case when m.key_lane is not null then (select true from postroad.holds h where h.lane = m.key_lane) end,
+                   nullif(m.ran, false), nullif(m.crashes, 0), nullif(m.alone, 0),
+                   case when s.size > 4096 then s.size end, nullif(m.attempts, 0),
                    case when s.size <= 4096 then m.meta end, case when s.size <= 4096 then m.errors end,
                    case when s.size <= 4096 then m.body end, case when s.size <= 4096 then m.bytes end
             from (
@@ -355,6 +357,27 @@ begin
     if matched + moved <> last then
         raise exception 'a message is no longer held by this node' using errcode = 'PR001';
     end if;
+end $$;
+
+-- The fence of a step that has its own transaction and one message, at a third of the cost: a CALL is not planned,
+-- and there are no arrays. With `checked`, it begins with `check_step`. Whatever is amiss is left to those two.
+create procedure postroad.finish_one(
+    checked boolean, me bigint, p_lane bigint, p_seq bigint, p_id uuid, p_slot bigint, p_epoch bigint
+) language plpgsql set enable_seqscan = off as $$
+begin
+    if checked and current_setting('postroad_step.open', true) is distinct from 'on' then
+        perform postroad.check_step();
+    end if;
+    if p_slot is not null then
+        perform from postroad.leases where id = p_slot and epoch = p_epoch for key share;
+    end if;
+    if p_slot is null or found then
+        delete from postroad.messages
+        where lane = p_lane and seq = p_seq and id = p_id and (key_lane is not null or owner = me);
+        if found then return; end if;
+    end if;
+    perform postroad.finish(me, array[p_lane], array[p_seq], array[p_id],
+                            array_remove(array[p_slot], null), array_remove(array[p_epoch], null));
 end $$;
 
 -- Sending from SQL ------------------------------------------------------------------------------------------

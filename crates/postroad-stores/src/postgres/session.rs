@@ -14,11 +14,10 @@ use tokio::time::Instant;
 
 use super::connect::Server;
 use super::pool::Checkout;
+use super::wire::CHECK_STEP;
 use super::{events, wire};
 use crate::copies::NewRow;
 use crate::sql::*;
-
-const CHECK_STEP: &str = "postroad.check_step()";
 
 pub(super) struct PgSession<'c> {
     server: Arc<Server>,
@@ -261,16 +260,11 @@ impl Session for PgSession<'_> {
             }
         };
         // COMMIT alone would report success for a transaction that has failed; the fence before it does not.
-        let select = if self.unchecked { format!("select {CHECK_STEP},") } else { "select".into() };
-        match fence {
-            Some(fence) if in_transaction && fence.removed.len() <= 1 => {
-                let sql = format!("{select} {}; commit", wire::fence_text(fence));
-                return self.end(self.server.translate(&sql)).await;
+        if let Some(fence) = fence {
+            if in_transaction && let Some(sql) = wire::fence_text(fence, self.unchecked) {
+                return self.end(self.server.translate(&format!("{sql}; commit"))).await;
             }
-            Some(fence) => {
-                self.run(&format!("{select} {}", wire::FENCE), &wire::fence_params(fence)).await?;
-            }
-            None => {}
+            self.run(&wire::select(wire::FENCE, self.unchecked), &wire::fence_params(fence)).await?;
         }
         if in_transaction { self.end("commit".into()).await } else { Ok(()) }
     }

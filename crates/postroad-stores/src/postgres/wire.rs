@@ -1,6 +1,6 @@
 //! Values to and from PostgreSQL's binary format.
 
-use postroad_core::store::{Cursor, Page, Stored};
+use postroad_core::store::{Cursor, Lease, Page, Receipt, Stored};
 use postroad_core::{Lane, MessageId, Result, Timestamp, faults};
 use sqlx::encode::IsNull;
 use sqlx::error::BoxDynError;
@@ -146,6 +146,7 @@ impl PgHasArrayType for Time {
     }
 }
 
+pub(super) const CHECK_STEP: &str = "postroad.check_step()";
 pub(super) const FENCE: &str = "postroad.finish($1, $2, $3, $4, $5, $6)";
 
 pub(super) fn fence_params(fence: &Fence) -> [Param<'static>; 6] {
@@ -159,17 +160,32 @@ pub(super) fn fence_params(fence: &Fence) -> [Param<'static>; 6] {
     ]
 }
 
-/// The fence with its values written out, so that COMMIT can go in the same round trip.
-pub(super) fn fence_text(fence: &Fence) -> String {
-    fn array<T: ToString>(values: &[T]) -> String {
-        format!("'{{{}}}'", values.iter().map(T::to_string).collect::<Vec<_>>().join(","))
+/// The fence with its values written out, so that COMMIT can go in the same round trip. With `checked`, it begins with
+/// [`CHECK_STEP`]. A larger fence is cheaper as a prepared statement.
+pub(super) fn fence_text(fence: &Fence, checked: bool) -> Option<String> {
+    let node = fence.node;
+    match (&fence.removed[..], &fence.leases[..]) {
+        ([Receipt { lane, seq, id, .. }], leases @ ([] | [_])) => {
+            let lease = leases.first().map(|lease| format!("'{}', '{}'", lease.slot.0, lease.epoch));
+            let (lane, lease) = (lane.0, lease.as_deref().unwrap_or("null, null"));
+            Some(format!(
+                "call postroad.finish_one('{checked}', '{node}', '{lane}', '{seq}', '{id}', {lease})"
+            ))
+        }
+        ([], leases) => {
+            let list =
+                |value: fn(&Lease) -> i64| Vec::from_iter(leases.iter().map(|it| value(it).to_string()));
+            let [slots, epochs] = [list(|it| it.slot.0), list(|it| it.epoch)].map(|all| all.join(","));
+            let call =
+                format!("postroad.finish({node}, '{{}}', '{{}}', '{{}}', '{{{slots}}}', '{{{epochs}}}')");
+            Some(select(&call, checked))
+        }
+        _ => None,
     }
-    let values = fence_params(fence).map(|param| match param {
-        Param::Ints(values) => array(&values),
-        Param::Ids(ids) => array(&ids),
-        _ => fence.node.to_string(),
-    });
-    format!("postroad.finish({})", values.join(", "))
+}
+
+pub(super) fn select(call: &str, checked: bool) -> String {
+    if checked { format!("select {CHECK_STEP}, {call}") } else { format!("select {call}") }
 }
 
 /// A row of the function `read`.
@@ -183,10 +199,9 @@ pub(super) enum Part {
 
 impl FromRow for Part {
     fn from_row(row: &mut Row) -> Result<Self> {
-        let kind: i64 = row.get()?;
-        if kind == 0 {
+        let Some(kind) = row.get::<Option<i64>>()? else {
             return Ok(Self::Message(Box::new(row.get()?)));
-        }
+        };
         let (lane, from, _, text): (Option<Lane>, Option<i64>, Option<MessageId>, Option<String>) =
             row.get()?;
         let cursor = Cursor { lane: lane.unwrap_or(Lane(0)), from: from.unwrap_or_default() };

@@ -191,7 +191,8 @@ pub(super) async fn enqueue(session: &mut (dyn Session + '_), seqs: Vec<i64>, or
     let columns = format!("lane, expires, attempts, errors, ran, {CARRIED}");
     let sql = format!(
         "insert into postroad.messages (due, {columns})
-         select least(due, postroad.now()), {columns} from postroad.timers where seq = any($1) order by {order}"
+         select least(due, (select postroad.now())), {columns} from postroad.timers
+         where seq = any($1) order by {order}"
     );
     session.execute(&sql, params![seqs.clone()]).await?;
     session.execute("delete from postroad.timers where seq = any($1)", params![seqs]).await

@@ -114,6 +114,10 @@ impl Row {
     pub fn get<T: FromRow>(&mut self) -> Result<T> {
         T::from_row(self)
     }
+
+    fn or_default<T: FromRow + Default>(&mut self) -> Result<T> {
+        self.get().map(Option::unwrap_or_default)
+    }
 }
 
 pub(crate) trait FromRow: Sized {
@@ -206,7 +210,7 @@ impl FromRow for Address {
 
 impl FromRow for Payload {
     fn from_row(row: &mut Row) -> Result<Self> {
-        let (attempts, meta, errors) = row.get()?;
+        let (attempts, (meta, errors)) = (row.or_default()?, row.get()?);
         let (text, bytes): (Option<Vec<u8>>, _) = row.get()?;
         Ok(Self { meta, history: History { attempts, errors }, body: text.or(bytes).unwrap_or_default() })
     }
@@ -229,26 +233,32 @@ pub(crate) fn stored_columns(state: &str, whole: bool) -> String {
 
 impl FromRow for Stored {
     fn from_row(row: &mut Row) -> Result<Self> {
-        let mut stored = Self {
-            lane: row.get()?,
-            seq: row.get()?,
-            id: row.get()?,
-            address: row.get()?,
-            key: row.get()?,
-            key_lane: row.get()?,
-            tenant: row.get()?,
-            sent_at: row.get()?,
-            due: row.get()?,
-            expires: row.get()?,
-            held: row.get()?,
-            ran: row.get()?,
-            crashes: row.get()?,
-            alone: row.get()?,
-            size: row.get()?,
-            payload: Some(row.get()?),
-        };
-        stored.payload.take_if(|payload| stored.size > limits::INLINE_BYTES && payload.size() == 0);
-        Ok(stored)
+        let (lane, seq, id, address) = row.get()?;
+        let (key, key_lane, tenant, sent_at) = row.get()?;
+        let (due, expires): (Option<_>, _) = row.get()?;
+        let (held, ran, crashes, alone) =
+            (row.or_default()?, row.or_default()?, row.or_default()?, row.or_default()?);
+        let (size, payload): (Option<_>, Payload) = row.get()?;
+        let (due, size) = (due.unwrap_or(sent_at), size.unwrap_or(payload.size()));
+        let payload = Some(payload).filter(|payload| size <= limits::INLINE_BYTES || payload.size() > 0);
+        Ok(Self {
+            lane,
+            seq,
+            id,
+            address,
+            key,
+            key_lane,
+            tenant,
+            sent_at,
+            due,
+            expires,
+            held,
+            ran,
+            crashes,
+            alone,
+            size,
+            payload,
+        })
     }
 }
 

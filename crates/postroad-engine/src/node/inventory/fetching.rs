@@ -174,7 +174,7 @@ impl Inventory {
         };
         let delivery =
             Delivery { history_kept: self.queues[queue].controls.history(), ..Delivery::new(message) };
-        self.queues[queue].admit(Job { ticket: Box::new(ticket), delivery });
+        self.queues[queue].admit(Job { ticket: Box::new(ticket), delivery: Box::new(delivery) });
     }
 
     /// Takes in resumed keys. Returns whether any can run.

@@ -41,7 +41,7 @@ const ACQUITTAL: Duration = Duration::from_secs(10);
 /// Its parts are boxed, since it is moved through maps, tasks and groups.
 pub(super) struct Job {
     pub ticket: Box<Ticket>,
-    pub delivery: Delivery,
+    pub delivery: Box<Delivery>,
 }
 
 pub(super) struct Ticket {
