@@ -5,6 +5,7 @@
 use std::collections::HashSet;
 use std::future::pending;
 use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -44,6 +45,7 @@ struct State {
     delay: Duration,
     rules: Vec<(Vec<u8>, Fault)>,
     tripped: usize,
+    round_trips: usize,
     open: HashSet<u64>,
 }
 
@@ -135,6 +137,11 @@ impl Proxy {
     /// How many needles have been found.
     pub fn tripped(&self) -> usize {
         self.shared.state().tripped
+    }
+
+    /// How often a client has spoken first, or after an answer.
+    pub fn round_trips(&self) -> usize {
+        self.shared.state().round_trips
     }
 
     /// How many connections are open. A silent one counts until its client gives it up.
@@ -234,7 +241,7 @@ async fn relay(
 async fn forward(client: &mut TcpStream, server: &mut TcpStream, shared: &Shared) -> Option<Fault> {
     let (mut from_client, mut to_client) = client.split();
     let (mut from_server, mut to_server) = server.split();
-    let fault = OnceLock::new();
+    let (fault, answered) = (OnceLock::new(), AtomicBool::new(true));
     // Goes on after the needle, because the server cannot answer half of a long request.
     let requests = async {
         let (mut chunk, mut sent) = (vec![0; CHUNK], Vec::new());
@@ -247,6 +254,7 @@ async fn forward(client: &mut TcpStream, server: &mut TcpStream, shared: &Shared
             {
                 break;
             }
+            shared.state().round_trips += usize::from(answered.swap(false, Relaxed));
             let delay = shared.state().delay;
             if !delay.is_zero() {
                 tokio::time::sleep(delay).await;
@@ -259,6 +267,7 @@ async fn forward(client: &mut TcpStream, server: &mut TcpStream, shared: &Shared
     let answers = async {
         let mut chunk = vec![0; CHUNK];
         while let Ok(length @ 1..) = from_server.read(&mut chunk).await {
+            answered.store(true, Relaxed);
             if fault.get().is_some() || to_client.write_all(&chunk[..length]).await.is_err() {
                 break;
             }

@@ -9,6 +9,7 @@ mod parking;
 mod plans;
 mod races;
 mod recovery;
+mod round_trips;
 pub mod shop;
 mod sqlite;
 mod transactions;
