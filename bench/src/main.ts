@@ -5,20 +5,25 @@ import { cpus } from "node:os";
 import { join } from "node:path";
 import { parseArgs } from "node:util";
 
-import { entries, LIBRARIES } from "./entries.ts";
+import { entries, type Entry, LIBRARIES } from "./entries.ts";
+import { distance, growth } from "./growth.ts";
 import { ROOT } from "./process.ts";
 import { type Scenario, SCENARIOS } from "./protocol.ts";
 import { plot, type Row, table } from "./report.ts";
 import { type Server, start } from "./server.ts";
 import { postroad, Trial } from "./trials.ts";
 
+/** Those that have no peers. */
+const STUDIES = { growth, distance };
+
 const USAGE = `usage: bench/run [SCENARIO]... [--rounds N] [--peer NAME]... [--pinned-seconds N] [--write]
-scenarios: ${SCENARIOS.join(" ")}
+scenarios: ${[...SCENARIOS, ...Object.keys(STUDIES)].join(" ")}
 peers: ${LIBRARIES.map(({ name }) => name).join(" ")}
 --write puts the figures into the manual, and takes none of the other options`;
 
 interface Plan {
-  scenarios: readonly Scenario[];
+  /** Whether a scenario or a study is asked for. */
+  has(name: string): boolean;
   rounds: number;
   peers?: string[];
   pinnedMs: number;
@@ -37,11 +42,11 @@ function parse(): Plan {
     if (!/^[1-9]\d{0,3}$/.test(given)) throw new Error(`${JSON.stringify(given)} is no number from 1 to 9999`);
     return Number(given);
   };
-  known(positionals, SCENARIOS);
+  known(positionals, [...SCENARIOS, ...Object.keys(STUDIES)]);
   known(values.peer ?? [], LIBRARIES.map(({ name }) => name));
   if (values.write && Object.keys(values).length > 1) throw new Error("the manual has only figures by the usual method");
   return {
-    scenarios: SCENARIOS.filter((name) => positionals.length === 0 || positionals.includes(name)),
+    has: (name) => positionals.length === 0 || positionals.includes(name),
     rounds: count(values.rounds ?? "3"),
     peers: values.peer,
     pinnedMs: 1000 * count(values["pinned-seconds"] ?? "300"),
@@ -49,9 +54,13 @@ function parse(): Plan {
   };
 }
 
-async function measure(server: Server, scenario: Scenario, { rounds, peers, pinnedMs }: Plan): Promise<Row[]> {
-  const chosen = entries(scenario).filter(({ library }) => peers?.includes(library.name) ?? true);
-  const rows: Row[] = [{ rounds: [] }, ...chosen.map((entry) => ({ entry, rounds: [] }))];
+function rivals(scenario: Scenario, { peers }: Plan): Entry[] {
+  return entries(scenario).filter(({ library }) => peers?.includes(library.name) ?? true);
+}
+
+async function measure(server: Server, scenario: Scenario, plan: Plan): Promise<Row[]> {
+  const { rounds, pinnedMs } = plan;
+  const rows: Row[] = [{ rounds: [] }, ...rivals(scenario, plan).map((entry) => ({ entry, rounds: [] }))];
   const run = async ({ entry, rounds }: Row): Promise<void> => {
     const figures = await server.with((database) =>
       // A peer's failure is a result. Postroad's ends the run.
@@ -68,17 +77,14 @@ async function measure(server: Server, scenario: Scenario, { rounds, peers, pinn
   return rows;
 }
 
-/** Replaces the scenario's part of the manual, or adds it. */
-function publish(scenario: Scenario, rows: Row[], machine: string): void {
+/** Replaces a part of the manual, or adds it. */
+function publish(name: string, content: string): void {
   const [page, end] = [join(ROOT, "docs/performance.md"), "<!-- end of bench/run -->"];
-  const [mark, text] = [`<!-- bench/run ${scenario} -->`, readFileSync(page, "utf8")];
+  const [mark, text] = [`<!-- bench/run ${name} -->`, readFileSync(page, "utf8")];
   const from = text.indexOf(text.includes(mark) ? mark : end);
   if (from < 0) throw new Error(`${page} has no line ${end}`);
   const to = text.includes(mark) ? text.indexOf("<!--", from + mark.length) : from;
-  const part = `${mark}\n\n![${scenario}, on ${machine}](peers/${scenario}.svg)\n\n${table(scenario, rows)}\nOn ${machine}.\n\n`;
-  mkdirSync(join(ROOT, "docs/peers"), { recursive: true });
-  writeFileSync(join(ROOT, `docs/peers/${scenario}.svg`), plot(scenario, rows));
-  writeFileSync(page, text.slice(0, from) + part + text.slice(to));
+  writeFileSync(page, `${text.slice(0, from)}${mark}\n\n${content}\n\n${text.slice(to)}`);
 }
 
 let plan: Plan;
@@ -88,17 +94,29 @@ try {
   console.error(`${(error as Error).message}\n${USAGE}`);
   process.exit(2);
 }
-// `bench/run` has its arguments checked before it builds anything.
-if (process.env.POSTROAD_BENCH_PROGRAMS === undefined) process.exit();
+// `bench/run` first has its arguments checked, and asks which peers it must build.
+if (process.env.POSTROAD_BENCH_PROGRAMS === undefined) {
+  const chosen = SCENARIOS.filter(plan.has).flatMap((scenario) => rivals(scenario, plan));
+  console.log(chosen.map(({ library }) => library.from).join(" "));
+  process.exit();
+}
 
 const server = await start(process.env.POSTROAD_TEST_POSTGRES ?? "");
 for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => server.stop().then(() => process.exit(130)));
 try {
   const machine = `${cpus().length} cores of ${cpus()[0]?.model.trim()}, with PostgreSQL ${server.version}`;
-  for (const scenario of plan.scenarios) {
+  for (const scenario of SCENARIOS.filter(plan.has)) {
     const rows = await measure(server, scenario, plan);
     console.log(table(scenario, rows));
-    if (plan.write) publish(scenario, rows, machine);
+    if (!plan.write) continue;
+    mkdirSync(join(ROOT, "docs/peers"), { recursive: true });
+    writeFileSync(join(ROOT, `docs/peers/${scenario}.svg`), plot(scenario, rows));
+    publish(scenario, `![${scenario}, on ${machine}](peers/${scenario}.svg)\n\n${table(scenario, rows)}\nOn ${machine}.`);
+  }
+  for (const [name, study] of Object.entries(STUDIES).filter(([name]) => plan.has(name))) {
+    const figures = await study(server, plan.rounds);
+    console.log(figures);
+    if (plan.write) publish(name, `${figures}\nOn ${machine}.`);
   }
 } finally {
   await server.stop();

@@ -23,16 +23,16 @@ const COLUMNS: Partial<Record<Scenario, [Column, ...Column[]]>> = {
   pinned: [{ title: "A second, pinned", figure: "per_second" }, { title: "Before that", figure: "unpinned_per_second" }],
 };
 
-function median(values: number[]): number {
+export function median(values: number[]): number {
   const sorted = values.toSorted((a, b) => a - b);
   return ((sorted[(sorted.length - 1) >> 1] ?? NaN) + (sorted[sorted.length >> 1] ?? NaN)) / 2;
 }
 
 const of = (row: Row | undefined, figure: keyof Figures): number[] =>
   row?.rounds.map((round) => (round instanceof Error ? NaN : (round[figure] ?? NaN))) ?? [];
-const ratio = (above: number[], below: number[]): number => median(above.map((value, n) => value / (below[n] ?? NaN)));
+export const ratio = (above: number[], below: number[]): number => median(above.map((value, n) => value / (below[n] ?? NaN)));
 const failure = (row: Row): Error | undefined => row.rounds.find((round) => round instanceof Error);
-const round = (value: number): string => value.toLocaleString("en", { maximumSignificantDigits: 3 });
+export const round = (value: number): string => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 
 function shown(value: number, figure: keyof Figures): string {
   return value === Infinity ? `over ${round(figure === "recovery_ms" ? RECOVERY_MS : CUT_OFF_MS)}` : round(value);
@@ -70,8 +70,11 @@ export function table(scenario: Scenario, rows: Row[]): string {
   };
   const head = [`\`${scenario}\``, "Settings", ...columns.map(({ title }) => title)];
   head.push(...(hasFloor ? ["Of the floor"] : []), "Postroad's lead, times");
-  const lines = [head, head.map(() => "---"), ...rows.map((row) => [name(scenario, row), settings(row), ...cells(row)])];
-  return lines.map((line) => `| ${line.join(" | ")} |\n`).join("");
+  return markdown(head, rows.map((row) => [name(scenario, row), settings(row), ...cells(row)]));
+}
+
+export function markdown(head: string[], rows: string[][]): string {
+  return [head, head.map(() => "---"), ...rows].map((line) => `| ${line.join(" | ")} |\n`).join("");
 }
 
 /** A bar for each library, at the settings that did best. */

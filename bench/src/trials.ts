@@ -28,10 +28,14 @@ const TIMERS = 100_000;
 const SENDING_MS = 40_000;
 const CHUNK = 5000;
 
-export async function postroad(scenario: Scenario, { url }: Database, pinnedMs: number): Promise<Figures> {
-  const flags = { latency: [], recovery: [], pinned: ["--seconds", `${pinnedMs / 1000}`] }[scenario as string] ?? ["--floor"];
-  const { stdout } = await promisify(execFile)(built("postroad"), ["--store", url, "bench", scenario, "--json", ...flags]);
+export async function bench(url: string, words: string[]): Promise<Figures> {
+  const { stdout } = await promisify(execFile)(built("postroad"), ["--store", url, "bench", "--json", ...words]);
   return JSON.parse(stdout);
+}
+
+export function postroad(scenario: Scenario, { url }: Database, pinnedMs: number): Promise<Figures> {
+  const flags = { latency: [], recovery: [], pinned: ["--seconds", `${pinnedMs / 1000}`] }[scenario as string] ?? ["--floor"];
+  return bench(url, [scenario, ...flags]);
 }
 
 function check(holds: boolean, otherwise: string): void {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use postroad_core::groups::GroupCounts;
-use postroad_engine::{App, Bus, Limit, Outgoing, Seal};
+use postroad_engine::{App, Limit, Node, Outgoing, Seal};
 
 use super::Result;
 use super::scenarios::{KEYS, STUCK, Work, check};
@@ -39,13 +39,14 @@ impl Features {
     }
 
     /// Waits for the end of the group, and checks the counts.
-    pub async fn finish(&self, bus: &Bus, messages: usize) -> Result<()> {
+    pub async fn finish(&self, nodes: &[Node], messages: usize) -> Result<()> {
         if self.grouped {
-            let counts: GroupCounts = bus.request(Seal::of(GROUP), STUCK).await?;
+            let counts: GroupCounts = nodes[0].bus().request(Seal::of(GROUP), STUCK).await?;
             check("members", counts.members, messages)?;
             check("members done", counts.done, messages)?;
         }
-        let permits = bus.metrics().get("postroad_limit_permits_total").unwrap_or(0);
+        let permits =
+            nodes.iter().filter_map(|node| node.bus().metrics().get("postroad_limit_permits_total")).sum();
         check("permits", permits, if self.limited { messages } else { 0 })
     }
 }

@@ -1,20 +1,20 @@
-//! The benchmarks of sagas and workflows: instances of three calls each, a thousand at a time.
+//! The benchmarks of sagas and workflows: instances that make one call after another, a thousand at a time.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
 use postroad_core::Correlation;
-use postroad_engine::{self as engine, App, Bus, Flow, Json, Message, Reply, Saga, Step, Turn, Workflow};
+use postroad_engine::{
+    self as engine, App, Bus, Flow, Json, Message, Outgoing, Reply, Saga, Step, Turn, Workflow,
+};
 use postroad_stores::Scratch;
 use serde::{Deserialize, Serialize};
 
-use super::ballast::Ballast;
 use super::scenarios::{STUCK, check, start, stored};
-use super::{Figures, Result, Scenario, per_second};
+use super::{Bench, Figures, Result, Scenario, per_second};
 
-const CALLS: u8 = 3;
 const IN_FLIGHT: usize = 1_000;
 const NUMBER: Correlation<usize> = Correlation::new("number");
 
@@ -27,7 +27,7 @@ struct Begin {
 #[derive(Serialize, Deserialize)]
 struct Task {
     n: usize,
-    call: u8,
+    call: u32,
     pad: String,
 }
 
@@ -42,21 +42,23 @@ impl Message for Task {
     type Codec = Json;
 }
 
-fn task(n: usize, call: u8) -> Task {
+fn task(n: usize, call: u32) -> Task {
     Task { n, call, pad: "x".repeat(100) }
 }
 
 /// How many calls each instance has made.
 struct Tally {
-    calls: Vec<AtomicU8>,
+    calls: Vec<AtomicU32>,
+    each: u32,
     wrong: AtomicUsize,
 }
 
 impl Tally {
-    async fn handle(&self, Task { n, call, .. }: Task, _: &mut Step) -> engine::Result<u8> {
+    /// Answers with the next call, if there is to be one.
+    async fn handle(&self, Task { n, call, .. }: Task, _: &mut Step) -> engine::Result<Option<u32>> {
         let wrong = self.calls.get(n).is_none_or(|calls| calls.fetch_add(1, Relaxed) != call);
         self.wrong.fetch_add(usize::from(wrong), Relaxed);
-        Ok(call + 1)
+        Ok(Some(call + 1).filter(|next| *next < self.each))
     }
 }
 
@@ -66,18 +68,18 @@ fn begin(number: &mut usize, Begin { n, .. }: Begin, turn: &mut Turn) -> engine:
     Ok(())
 }
 
-fn go_on(number: &mut usize, made: Reply<Task, u8>, turn: &mut Turn) -> engine::Result {
+fn go_on(number: &mut usize, made: Reply<Task, Option<u32>>, turn: &mut Turn) -> engine::Result {
     match made.value {
-        CALLS => turn.complete(),
-        next => _ = turn.call(task(*number, next)),
+        None => turn.complete(),
+        Some(next) => _ = turn.call(task(*number, next)),
     }
     Ok(())
 }
 
 async fn workflow(Begin { n, .. }: Begin, flow: Flow) -> engine::Result {
-    let mut made = 0;
-    while made < CALLS {
-        made = flow.call(task(n, made)).reply().await?;
+    let mut next = Some(0);
+    while let Some(call) = next {
+        next = flow.call(task(n, call)).reply().await?;
     }
     Ok(())
 }
@@ -86,16 +88,22 @@ pub(super) async fn run(
     scenario: Scenario,
     scratch: &Scratch,
     bus: &Bus,
-    (instances, ballast): (usize, &Ballast),
+    (instances, Bench { ballast, shape, .. }): (usize, &Bench),
     progress: &ProgressBar,
 ) -> Result<Figures> {
-    let tally = Arc::new(Tally { calls: (0..instances).map(|_| 0.into()).collect(), wrong: 0.into() });
-    let app = App::new("bench").handle_with(tally.clone(), Tally::handle);
-    let app = match scenario {
-        Scenario::Saga => {
-            app.saga(Saga::new("work").start(begin, |begin, _| NUMBER.of(begin.n)).on_own(go_on))
+    let calls = (0..instances).map(|_| 0.into()).collect();
+    let tally = Arc::new(Tally { calls, each: shape.calls(), wrong: 0.into() });
+    let define = |app: App, n| match (scenario, format!("work-{n}")) {
+        (Scenario::Saga, name) => {
+            app.saga(Saga::new(name).start(begin, |begin, _| NUMBER.of(begin.n)).on_own(go_on))
         }
-        _ => app.workflow(Workflow::new("work", workflow).start(|begin, _| NUMBER.of(begin.n))),
+        (_, name) => app.workflow(Workflow::new(name, workflow).start(|begin, _| NUMBER.of(begin.n))),
+    };
+    let app =
+        (0..shape.definitions()).fold(App::new("bench").handle_with(tally.clone(), Tally::handle), define);
+    let first = |n| {
+        let queue = format!("bench/work-{}", n % shape.definitions());
+        Outgoing::new(&Begin { n, pad: "x".repeat(100) }).queue(queue)
     };
     ballast.fill(scratch, bus, progress).await?;
     progress.set_message("running");
@@ -107,7 +115,7 @@ pub(super) async fn run(
     while last.0 < instances {
         let allowed = instances.min(last.0 + IN_FLIGHT);
         if allowed > sent {
-            node.bus().publish_all((sent..allowed).map(|n| Begin { n, pad: "x".repeat(100) })).await?;
+            node.bus().send_all((sent..allowed).map(first)).await?;
             sent = allowed;
         }
         tokio::time::sleep(Duration::from_millis(5)).await;
@@ -123,7 +131,7 @@ pub(super) async fn run(
     node.shutdown().await?;
 
     check("calls made twice or out of order", tally.wrong.load(Relaxed) as u64, 0)?;
-    let whole = tally.calls.iter().filter(|calls| calls.load(Relaxed) == CALLS).count();
+    let whole = tally.calls.iter().filter(|calls| calls.load(Relaxed) == tally.each).count();
     check("instances with all their calls", whole as u64, instances)?;
     check("messages and timers left", stored(bus).await?, ballast.timers as usize)?;
     check(

@@ -18,6 +18,7 @@ mod proxy;
 mod recovery;
 mod relay;
 mod scenarios;
+mod shape;
 #[cfg(feature = "postgres")]
 mod stampede;
 #[cfg(feature = "postgres")]
@@ -35,6 +36,7 @@ use serde::Serialize;
 
 use self::ballast::Ballast;
 use self::features::Features;
+use self::shape::Shape;
 use self::watching::Watching;
 use super::console::{self, Console, Stop};
 
@@ -130,11 +132,13 @@ pub(super) struct Bench {
     #[arg(long, hide = true)]
     small: bool,
     #[command(flatten)]
-    ballast: Ballast,
-    #[command(flatten)]
     watching: Watching,
     #[command(flatten)]
     features: Features,
+    #[command(flatten)]
+    shape: Shape,
+    #[command(flatten)]
+    ballast: Ballast,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -277,7 +281,8 @@ impl Bench {
             ("--limited", self.features.limited && is(Scenario::Batch)),
             ("--finished, --expired or --timers", !self.ballast.is_empty() && self.scenario.is_trial()),
         ];
-        if let Some((option, _)) = misplaced.iter().find(|(_, misplaced)| *misplaced) {
+        let misplaced = misplaced.into_iter().find_map(|(option, misplaced)| misplaced.then_some(option));
+        if let Some(option) = misplaced.or(self.shape.misplaced(self.scenario)) {
             return Err(Stop::Usage(format!("this scenario takes no {option}: see `postroad bench --help`")));
         }
         if self.scenario.is_trial() {
@@ -340,9 +345,7 @@ impl Bench {
         let scratch = Scratch::beside(&store.clone().without_keys())?;
         console::say(format!("measuring in {}, which is removed afterwards", scratch.options()));
         let measured = async {
-            let extras = (&self.ballast, &self.watching, &self.features);
-            let mut figures =
-                scenarios::run(scenario, &scratch, (messages, &self.to), extras, progress).await?;
+            let mut figures = scenarios::run(scenario, &scratch, messages, self, progress).await?;
             (figures.scenario, figures.messages, figures.peak_memory_mib) =
                 (Some(self.scenario), messages, peak_memory_mib());
             #[cfg(feature = "postgres")]

@@ -1,27 +1,26 @@
 //! What each benchmark does.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
 use indicatif::ProgressBar;
 use postroad_core::store::StoreKind;
 use postroad_core::{Counter, lock};
-use postroad_engine::{App, Bus, Json, Message, Node, Outgoing, Policy, Step};
+use postroad_engine::{App, Bus, Json, Message, Node, Outgoing, Step};
 use postroad_stores::Scratch;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
 use super::{
-    Ballast, Features, Figures, Result, Scenario, Watching, agents, events, fairness, instances, per_second,
-    percentiles,
+    Bench, Figures, Result, Scenario, Shape, agents, events, fairness, instances, per_second, percentiles,
 };
 pub(super) use crate::commands::scratch::sql;
 
 pub(super) const DAY: Duration = Duration::from_secs(86_400);
 pub(super) const KEYS: usize = 10_000;
 pub(super) const SENDERS: usize = 8;
-const BATCH: usize = 500;
 /// A run fails when nothing has been handled for this long.
 pub(super) const STUCK: Duration = Duration::from_secs(60);
 
@@ -39,16 +38,21 @@ impl Message for Work {
 }
 
 pub(super) fn work(n: usize) -> Outgoing {
-    Outgoing::new(&Work { n, pad: "x".repeat(100) })
+    padded(n, 100)
+}
+
+pub(super) fn padded(n: usize, bytes: usize) -> Outgoing {
+    Outgoing::new(&Work { n, pad: "x".repeat(bytes) })
 }
 
 /// What the handler saw.
 struct Tally {
     scenario: Scenario,
-    insert: String,
+    shape: Shape,
+    insert: Arc<str>,
     runs: Vec<AtomicBool>,
-    /// How many messages each key has had.
-    positions: Vec<AtomicU32>,
+    /// For each key, the number of the last message that it has had.
+    positions: Vec<AtomicUsize>,
     wrong: AtomicUsize,
     starts: Mutex<Vec<(usize, Instant)>>,
 }
@@ -57,7 +61,7 @@ impl Tally {
     fn note(&self, n: usize) {
         let mut wrong = self.runs.get(n).is_none_or(|ran| ran.swap(true, Relaxed));
         match self.scenario {
-            Scenario::Keyed => wrong |= self.positions[n % KEYS].fetch_add(1, Relaxed) as usize != n / KEYS,
+            Scenario::Keyed => wrong |= self.positions[self.shape.key(n)].swap(n, Relaxed) > n,
             Scenario::Latency => lock(&self.starts).push((n, Instant::now())),
             _ => {}
         }
@@ -66,37 +70,32 @@ impl Tally {
 
     async fn handle(&self, Work { n, .. }: Work, step: &mut Step) -> postroad_engine::Result {
         self.note(n);
-        if self.scenario.inserts() { insert(step, &self.insert, &[n as i64]).await } else { Ok(()) }
+        if self.scenario.inserts() { self.insert(step, &[n as i64]).await } else { Ok(()) }
     }
 
     async fn handle_batch(&self, batch: Vec<Work>, step: &mut Step) -> postroad_engine::Result {
         batch.iter().for_each(|work| self.note(work.n));
-        insert(step, &self.insert, &Vec::from_iter(batch.iter().map(|work| work.n as i64))).await
+        self.insert(step, &Vec::from_iter(batch.iter().map(|work| work.n as i64))).await
     }
-}
 
-/// `sql` is the statement up to its rows.
-#[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(unused_variables))]
-async fn insert(step: &mut Step, sql: &str, numbers: &[i64]) -> postroad_engine::Result {
-    #[cfg(feature = "postgres")]
-    if step.uses::<sqlx::Postgres>() {
-        let query = |rows| sqlx::query(sqlx::AssertSqlSafe(format!("{sql} {rows}")));
-        let query = match numbers {
-            [n] => query("values ($1)").bind(n),
-            _ => query("select unnest($1)").bind(numbers),
-        };
-        query.execute(step.tx::<sqlx::Postgres>().await?).await?;
+    #[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), expect(unused_variables))]
+    async fn insert(&self, step: &mut Step, numbers: &[i64]) -> postroad_engine::Result {
+        let (sql, is_batch) = (|| sqlx::AssertSqlSafe(self.insert.clone()), self.scenario == Scenario::Batch);
+        #[cfg(feature = "postgres")]
+        if step.uses::<sqlx::Postgres>() {
+            let query =
+                if is_batch { sqlx::query(sql()).bind(numbers) } else { sqlx::query(sql()).bind(numbers[0]) };
+            query.execute(step.tx::<sqlx::Postgres>().await?).await?;
+        }
+        #[cfg(feature = "sqlite")]
+        if step.uses::<sqlx::Sqlite>() {
+            let query = sqlx::query(sql());
+            let query =
+                if is_batch { query.bind(serde_json::to_string(numbers)?) } else { query.bind(numbers[0]) };
+            query.execute(step.tx::<sqlx::Sqlite>().await?).await?;
+        }
+        Ok(())
     }
-    #[cfg(feature = "sqlite")]
-    if step.uses::<sqlx::Sqlite>() {
-        let query = |rows| sqlx::query(sqlx::AssertSqlSafe(format!("{sql} {rows}")));
-        let query = match numbers {
-            [n] => query("values ($1)").bind(n),
-            _ => query("select value from json_each($1)").bind(serde_json::to_string(numbers)?),
-        };
-        query.execute(step.tx::<sqlx::Sqlite>().await?).await?;
-    }
-    Ok(())
 }
 
 pub(super) fn check(what: &str, found: u64, expected: usize) -> Result<()> {
@@ -114,8 +113,8 @@ pub(super) async fn stored(bus: &Bus) -> Result<u64> {
 pub(super) async fn run(
     scenario: Scenario,
     scratch: &Scratch,
-    (messages, to): (usize, &Option<postroad_engine::Endpoint>),
-    (ballast, watching, features): (&Ballast, &Watching, &Features),
+    messages: usize,
+    options: &Bench,
     progress: &ProgressBar,
 ) -> Result<Figures> {
     let bus = Bus::connect(scratch.options().clone()).await?;
@@ -124,13 +123,13 @@ pub(super) async fn run(
         Scenario::Send => send(&bus, messages, progress).await,
         Scenario::Append => events::append(&bus, messages, progress).await,
         Scenario::Project => events::project(scratch, &bus, messages, progress).await,
-        Scenario::Relay => super::relay::run(scratch, &bus, (messages, to), progress).await,
+        Scenario::Relay => super::relay::run(scratch, &bus, (messages, &options.to), progress).await,
         Scenario::Fairness => fairness::run(scratch, &bus, messages, progress).await,
         Scenario::Agents => agents::run(scratch, &bus, messages, progress).await,
         Scenario::Saga | Scenario::Workflow => {
-            instances::run(scenario, scratch, &bus, (messages, ballast), progress).await
+            instances::run(scenario, scratch, &bus, (messages, options), progress).await
         }
-        _ => handle(scenario, scratch, &bus, (messages, watching, features), progress).await,
+        _ => handle(scenario, scratch, &bus, (messages, options), progress).await,
     };
     bus.close().await;
     figures
@@ -159,7 +158,7 @@ async fn handle(
     scenario: Scenario,
     scratch: &Scratch,
     bus: &Bus,
-    (messages, watching, features): (usize, &Watching, &Features),
+    (messages, Bench { watching, features, shape, .. }): (usize, &Bench),
     progress: &ProgressBar,
 ) -> Result<Figures> {
     let store = bus.store();
@@ -175,51 +174,60 @@ async fn handle(
         sql(store, &format!("create table {effects} (n bigint)")).await?;
     }
     let due = store.now().await?.plus(DAY).into();
-    let message = |n: usize| match scenario {
-        Scenario::Keyed => work(n).key((n % KEYS).to_string()),
-        Scenario::Timers => work(n).at(due),
-        _ => work(n),
+    let message = |n: usize| {
+        let message = features.message(n, shape.message(n, scenario == Scenario::Keyed));
+        if scenario == Scenario::Timers { message.at(due) } else { message }
     };
     if scenario != Scenario::Latency {
-        fill(bus, messages, |n| features.message(n, message(n)), progress).await?;
+        fill(bus, messages, message, progress).await?;
     }
 
+    let rows = match (scenario, store.kind()) {
+        (Scenario::Batch, StoreKind::Postgres) => "select unnest($1)",
+        (Scenario::Batch, _) => "select value from json_each($1)",
+        _ => "values ($1)",
+    };
     let tally = Arc::new(Tally {
         scenario,
-        insert: format!("insert into {effects}"),
+        shape: *shape,
+        insert: format!("insert into {effects} {rows}").into(),
         runs: (0..messages).map(|_| AtomicBool::new(false)).collect(),
-        positions: (0..KEYS).map(|_| AtomicU32::new(0)).collect(),
+        positions: (0..shape.keys()).map(|_| AtomicUsize::new(0)).collect(),
         wrong: AtomicUsize::new(0),
         starts: Mutex::default(),
     });
     progress.set_message("handling");
-    let app = features.app(match scenario {
-        Scenario::Batch => App::new("bench")
-            .handle_with(tally.clone(), Tally::handle_batch)
-            .policy::<Work>(Policy::new().batch_size(BATCH)),
-        _ => App::new("bench").handle_with(tally.clone(), Tally::handle),
-    });
-    let (app, started) = (watching.prepare(app, bus, "bench").await?, Instant::now());
-    let node = if scenario == Scenario::Timers {
+    let mut apps = Vec::new();
+    for _ in 0..shape.nodes() {
+        let app = features.app(shape.app(match scenario {
+            Scenario::Batch => App::new("bench").handle_with(tally.clone(), Tally::handle_batch),
+            _ => App::new("bench").handle_with(tally.clone(), Tally::handle),
+        }));
+        apps.push(watching.prepare(app, bus, "bench").await?);
+    }
+    let started = Instant::now();
+    let nodes = try_join_all(apps.into_iter().map(|app| async move {
+        if scenario != Scenario::Timers {
+            return start(app, scratch, bus).await;
+        }
         // On SQLite only this handle has the clock that is moved.
         store.shift_clock(DAY.as_micros() as i64).await?;
-        app.start_on(store.clone(), Default::default()).await?
-    } else {
-        start(app, scratch, bus).await?
-    };
+        Ok(app.start_on(store.clone(), Default::default()).await?)
+    }));
+    let nodes = nodes.await?;
+    let first = nodes[0].bus();
     let work = async {
-        let sends = if scenario == Scenario::Latency {
-            trickle(&node, messages, features, progress).await?
-        } else {
-            Vec::new()
+        let sends = match scenario {
+            Scenario::Latency => trickle(first, messages, message, progress).await?,
+            _ => Vec::new(),
         };
-        all_committed(&node, messages, progress).await?;
-        features.finish(node.bus(), messages).await.map(|()| sends)
+        committed_by(&nodes, messages, progress).await?;
+        features.finish(&nodes, messages).await.map(|()| sends)
     };
-    let (sends, scrapes) = watching.during(node.bus(), work).await;
+    let (sends, scrapes) = watching.during(first, work).await;
     let (sends, scrapes, took) = (sends?, Some(scrapes), started.elapsed());
-    let fired = node.bus().metrics().get("postroad_timers_fired_total").unwrap_or(0);
-    node.shutdown().await?;
+    let fired = first.metrics().get("postroad_timers_fired_total").unwrap_or(0);
+    try_join_all(nodes.into_iter().map(Node::shutdown)).await?;
 
     check("timers fired", fired, if scenario == Scenario::Timers { messages } else { 0 })?;
     check("messages handled twice or out of order", tally.wrong.load(Relaxed) as u64, 0)?;
@@ -246,9 +254,9 @@ pub(super) async fn start(app: App, scratch: &Scratch, bus: &Bus) -> Result<Node
 
 /// Sends 100 messages a second, and returns when each send began.
 async fn trickle(
-    node: &Node,
+    bus: &Bus,
     messages: usize,
-    features: &Features,
+    message: impl Fn(usize) -> Outgoing,
     progress: &ProgressBar,
 ) -> Result<Vec<Instant>> {
     let period = Duration::from_millis(10);
@@ -258,17 +266,21 @@ async fn trickle(
     for n in 0..messages {
         ticks.tick().await;
         sends.push(Instant::now());
-        node.bus().send(features.message(n, work(n))).await?;
+        bus.send(message(n)).await?;
         progress.set_position(n as u64);
     }
     Ok(sends)
 }
 
 pub(super) async fn all_committed(node: &Node, messages: usize, progress: &ProgressBar) -> Result<()> {
+    committed_by(std::slice::from_ref(node), messages, progress).await
+}
+
+async fn committed_by(nodes: &[Node], messages: usize, progress: &ProgressBar) -> Result<()> {
     let mut last = (0, Instant::now());
     while last.0 < messages as u64 {
         tokio::time::sleep(Duration::from_millis(5)).await;
-        let committed = node.bus().monitor().counted(Counter::Handled);
+        let committed = nodes.iter().map(|node| node.bus().monitor().counted(Counter::Handled)).sum();
         progress.set_position(committed);
         if committed > last.0 {
             last = (committed, Instant::now());

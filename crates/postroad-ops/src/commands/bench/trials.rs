@@ -22,23 +22,19 @@ impl Bench {
         let (window, progress) =
             (Duration::from_secs(self.seconds.unwrap_or(usual)), console::progress(Some(0)));
         if matches!(self.scenario, Scenario::Recovery | Scenario::Pinned) {
-            let scratch = Scratch::beside(&console.store)?;
-            let bus = connect(&scratch).await?;
-            let measured = match self.scenario {
-                Scenario::Pinned => or_interrupted(pinned::run(&scratch, &bus, window, &progress)).await,
-                _ => or_interrupted(recovery::run(&scratch, &bus, &progress)).await,
-            };
-            let figures =
-                Figures { scenario: Some(self.scenario), ..clear_up(scratch, bus, measured).await? };
+            let figures = in_scratch(console, async |scratch, bus| match self.scenario {
+                Scenario::Pinned => pinned::run(scratch, bus, window, &progress).await,
+                _ => recovery::run(scratch, bus, &progress).await,
+            });
+            let figures = Figures { scenario: Some(self.scenario), ..figures.await? };
             progress.finish_and_clear();
             return if console.json { console::print_json(&figures) } else { console::print(figures) };
         }
         if self.scenario == Scenario::Tenants {
-            let (databases, scratch) =
-                (self.databases.unwrap_or(300) as usize, Scratch::beside(&console.store)?);
-            let bus = connect(&scratch).await?;
-            let measured = or_interrupted(tenants::run(&scratch, &bus, (databases, window), &progress)).await;
-            let (runs, messages) = clear_up(scratch, bus, measured).await?;
+            let size = (self.databases.unwrap_or(300) as usize, window);
+            let (runs, messages) =
+                in_scratch(console, async |scratch, bus| tenants::run(scratch, bus, size, &progress).await)
+                    .await?;
             progress.finish_and_clear();
             return self.report(console, messages, &runs);
         }
@@ -51,17 +47,12 @@ impl Bench {
             .map_err(unwritable)?;
         for _ in 0..=usize::from(self.plot.is_some()) {
             runs.iter().for_each(|run| console::say(format!("{run}. Now with the governor off.")));
-            let scratch = Scratch::beside(&console.store)?;
-            let bus = connect(&scratch).await?;
-            let measured = or_interrupted(stampede::run(
-                &scratch,
-                &bus,
-                (timers, window, self.small),
-                runs.first(),
-                &progress,
-            ))
-            .await;
-            runs.push(clear_up(scratch, bus, measured).await?);
+            let (size, governed) = ((timers, window, self.small), runs.first());
+            let run = in_scratch(console, async |scratch, bus| {
+                stampede::run(scratch, bus, size, governed, &progress).await
+            });
+            let run = run.await?;
+            runs.push(run);
         }
         progress.finish_and_clear();
         self.plot
@@ -86,19 +77,18 @@ impl Bench {
     }
 }
 
-async fn connect(scratch: &Scratch) -> console::Result<Bus> {
+/// Measures in a scratch store, and removes that however it ends.
+async fn in_scratch<T>(
+    console: &Console,
+    measure: impl AsyncFnOnce(&Scratch, &Bus) -> Result<T>,
+) -> console::Result<T> {
+    let scratch = Scratch::beside(&console.store)?;
     console::say(format!("measuring in {}, which is removed afterwards", scratch.options()));
-    Ok(Bus::connect(scratch.options().clone().max_connections(8)).await?)
-}
-
-async fn or_interrupted<T>(measuring: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::select! {
-        measured = measuring => measured,
+    let bus = Bus::connect(scratch.options().clone().max_connections(8)).await?;
+    let measured = tokio::select! {
+        measured = measure(&scratch, &bus) => measured,
         Ok(()) = tokio::signal::ctrl_c() => Err("interrupted".into()),
-    }
-}
-
-async fn clear_up<T>(scratch: Scratch, bus: Bus, measured: Result<T>) -> console::Result<T> {
+    };
     bus.close().await;
     let dropped = tenants::remove(&scratch).await;
     let removed = scratch.remove(&Monitor::default()).await;

@@ -31,6 +31,15 @@ async fn every_benchmark_gives_its_figures_and_leaves_nothing_behind(store: Test
             .await
             .printed("a second");
     }
+    let nodes = if store.kind == Kind::Postgres { 2 } else { 1 };
+    for shaped in [
+        format!("keyed --messages 300 --body 5000 --keys 7 --hot 50 --queues 3 --tenants 4 --nodes {nodes}"),
+        "saga --messages 20 --definitions 3 --calls 1".into(),
+        "workflow --messages 20 --definitions 3 --calls 5".into(),
+    ] {
+        postroad(&store, &format!("bench {shaped}")).await.printed("a second");
+    }
+    postroad(&store, "bench drain --keys 7").await.ended(2, "takes no --keys");
     let laden =
         postroad(&store, "bench saga --messages 20 --finished 30 --expired 40 --timers 50 --json").await;
     assert!([0, 40].contains(&laden.object()["removed"].as_u64().unwrap()));
