@@ -359,7 +359,7 @@ begin
     end if;
 end $$;
 
--- The fence of a step that has its own transaction and one message, at a third of the cost: a CALL is not planned,
+-- The fence of a step that has its own transaction and one message. It is cheaper, since a CALL is not planned
 -- and there are no arrays. With `checked`, it begins with `check_step`. Whatever is amiss is left to those two.
 create procedure postroad.finish_one(
     checked boolean, me bigint, p_lane bigint, p_seq bigint, p_id uuid, p_slot bigint, p_epoch bigint
