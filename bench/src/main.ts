@@ -15,9 +15,10 @@ import { postroad, Trial } from "./trials.ts";
 
 /** Those that have no peers. */
 const STUDIES = { growth, distance };
+const NAMES = [...SCENARIOS, ...Object.keys(STUDIES)];
 
 const USAGE = `usage: bench/run [SCENARIO]... [--rounds N] [--peer NAME]... [--pinned-seconds N] [--write]
-scenarios: ${[...SCENARIOS, ...Object.keys(STUDIES)].join(" ")}
+scenarios: ${NAMES.join(" ")}
 peers: ${LIBRARIES.map(({ name }) => name).join(" ")}
 --write puts the figures into the manual, and takes none of the other options`;
 
@@ -42,7 +43,7 @@ function parse(): Plan {
     if (!/^[1-9]\d{0,3}$/.test(given)) throw new Error(`${JSON.stringify(given)} is no number from 1 to 9999`);
     return Number(given);
   };
-  known(positionals, [...SCENARIOS, ...Object.keys(STUDIES)]);
+  known(positionals, NAMES);
   known(values.peer ?? [], LIBRARIES.map(({ name }) => name));
   if (values.write && Object.keys(values).length > 1) throw new Error("the manual has only figures by the usual method");
   return {
