@@ -75,7 +75,7 @@ pub(super) async fn run(
     progress.set_message("measuring when quiet");
     let node = start(app(), scratch, bus).await?;
     let quiet = tally.probe(&node, |sent| sent >= QUIET_SENDS.min(messages)).await?;
-    all_committed(&node, quiet, &ProgressBar::hidden()).await?;
+    all_committed(&[&node], quiet, &ProgressBar::hidden()).await?;
     node.shutdown().await?;
 
     // With no node running, so that the whole flood lies ahead.
@@ -94,7 +94,7 @@ pub(super) async fn run(
         drained >= messages || last.1.elapsed() > STUCK
     };
     let flooded = tally.probe(&node, is_over).await?;
-    all_committed(&node, messages + flooded, progress).await?;
+    all_committed(&[&node], messages + flooded, progress).await?;
     let took = started.elapsed();
     node.shutdown().await?;
 

@@ -330,7 +330,8 @@ impl Bench {
             (Scenario::Saga | Scenario::Workflow, _) => 30_000,
             (Scenario::Timers, _) => 100_000,
             (Scenario::Agents, _) => 10_000,
-            (Scenario::Append, StoreKind::Postgres) => 100_000,
+            // A new node takes over a second to open its connections.
+            (Scenario::Append | Scenario::Transactional, StoreKind::Postgres) => 100_000,
             (Scenario::Project, StoreKind::Postgres) => 1_000_000,
             (Scenario::Project | Scenario::Relay, _) => 200_000,
             (Scenario::Latency, _) => 500,

@@ -67,7 +67,7 @@ pub(super) async fn run(
     // This fails if the server has ended it early.
     pin.rollback().await?;
 
-    all_committed(&node, messages, progress).await?;
+    all_committed(&[&node], messages, progress).await?;
     node.shutdown().await?;
     check("messages handled twice", tally.twice.load(Relaxed), 0)?;
     check("messages not handled", lock(&tally.waiting).len() as u64, 0)?;

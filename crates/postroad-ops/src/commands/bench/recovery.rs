@@ -55,7 +55,7 @@ pub(super) async fn run(scratch: &Scratch, bus: &Bus, progress: &ProgressBar) ->
     let killed = Instant::now();
     timeout(STUCK, ran.notified()).await.map_err(|_| "the message did not run again")?;
     let recovery_ms = Some(killed.elapsed().as_millis() as u64);
-    all_committed(&heir, 1, progress).await?;
+    all_committed(&[&heir], 1, progress).await?;
     heir.shutdown().await?;
     check("messages left", stored(bus).await?, 0)?;
     Ok(Figures { messages: 1, recovery_ms, ..Figures::default() })

@@ -30,7 +30,7 @@ pub(super) async fn run(
     progress.set_message("relaying");
     let started = Instant::now();
     let node = start(App::new("bench").relay(Relay::queue("bench", to())), scratch, bus).await?;
-    all_committed(&node, messages, progress).await?;
+    all_committed(&[&node], messages, progress).await?;
     let (took, confirmed) = (started.elapsed(), node.bus().monitor().counted(Counter::Shipped));
     node.shutdown().await?;
     check("messages confirmed", confirmed, messages)?;

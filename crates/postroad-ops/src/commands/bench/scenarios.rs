@@ -221,7 +221,7 @@ async fn handle(
             Scenario::Latency => trickle(first, messages, message, progress).await?,
             _ => Vec::new(),
         };
-        committed_by(&nodes, messages, progress).await?;
+        all_committed(&Vec::from_iter(&nodes), messages, progress).await?;
         features.finish(&nodes, messages).await.map(|()| sends)
     };
     let (sends, scrapes) = watching.during(first, work).await;
@@ -272,11 +272,7 @@ async fn trickle(
     Ok(sends)
 }
 
-pub(super) async fn all_committed(node: &Node, messages: usize, progress: &ProgressBar) -> Result<()> {
-    committed_by(std::slice::from_ref(node), messages, progress).await
-}
-
-async fn committed_by(nodes: &[Node], messages: usize, progress: &ProgressBar) -> Result<()> {
+pub(super) async fn all_committed(nodes: &[&Node], messages: usize, progress: &ProgressBar) -> Result<()> {
     let mut last = (0, Instant::now());
     while last.0 < messages as u64 {
         tokio::time::sleep(Duration::from_millis(5)).await;
