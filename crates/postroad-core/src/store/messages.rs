@@ -95,6 +95,18 @@ pub struct Receipt {
     pub id: MessageId,
     /// Absent for a message that is held by a claim.
     pub keyed: Option<Keyed>,
+    pub hint: Hint,
+}
+
+/// Where a store found a message, to find it again quickly. It may be missing or out of date, so it tells no two
+/// messages apart, and all are equal.
+#[derive(Clone, Copy, Debug, Default, Eq)]
+pub struct Hint(pub i64);
+
+impl PartialEq for Hint {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

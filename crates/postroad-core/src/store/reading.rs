@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 
-use super::{Controls, History, Lease, Receipt};
+use super::{Controls, Hint, History, Keyed, Lease, Receipt};
 use crate::{Address, Lane, MessageId, Meta, NodeId, Result, Timestamp};
 
 #[async_trait]
@@ -57,7 +57,8 @@ pub struct Read {
 /// Claims up to `limit` messages from the first of these open lanes that have any.
 ///
 /// A message can be claimed if it has no owner, if its owner is no member, which counts as a crash against
-/// it, or if the reader owns it already, since the answer to a claim can be lost.
+/// it, or if the reader owns it already, since the answer to a claim can be lost. While others claim, it may get
+/// none, and its cursors then stay.
 #[derive(Clone, Debug)]
 pub struct Claim {
     pub lanes: Vec<Cursor>,
@@ -116,9 +117,14 @@ pub struct Stored {
     pub size: usize,
     /// Left out of a read when `size` is over [`crate::limits::INLINE_BYTES`].
     pub payload: Option<Payload>,
+    pub hint: Hint,
 }
 
 impl Stored {
+    pub fn receipt(&self, keyed: Option<Keyed>) -> Receipt {
+        Receipt { lane: self.lane, seq: self.seq, id: self.id, keyed, hint: self.hint }
+    }
+
     /// Its envelope, which is empty while its payload is not loaded.
     pub fn meta(&self) -> Result<Meta, serde_json::Error> {
         Meta::decode(self.payload.as_ref().and_then(|payload| payload.meta.as_deref()))

@@ -240,6 +240,7 @@ impl Bus {
             alone: 0,
             size,
             payload: Some(Payload { body: envelope.body, ..Payload::default() }),
+            hint: Default::default(),
         };
         envelope.meta.wants_reply = true;
         let passed = self.0.wiring.passed_headers.clone();

@@ -47,15 +47,15 @@ impl StoreTime {
         self.0.plus(self.1.elapsed())
     }
 
-    pub fn finds_late(self, delivery: &Delivery) -> bool {
-        self.now().since(delivery.stored.due) > OVERDUE
-    }
-
     /// Takes into account that a test harness may have moved the clock since it was read.
     pub fn after_leaps(self, context: &Context) -> Self {
         let leapt_to = context.probe.as_ref().map(|probe| Timestamp::from(probe.leapt_to.load(Relaxed)));
         leapt_to.filter(|time| *time > self.now()).map_or(self, |time| Self(time, Instant::now()))
     }
+}
+
+pub(super) fn is_late(delivery: &Delivery, now: Timestamp) -> bool {
+    now.since(delivery.stored.due) > OVERDUE
 }
 
 pub(super) enum Verdict {
@@ -228,7 +228,7 @@ impl Worker {
             }
         }
 
-        if first.meta.causation.is_none() && first.meta.instance.is_none() && !time.finds_late(first) {
+        if first.meta.causation.is_none() && first.meta.instance.is_none() && !is_late(first, time.now()) {
             context.governor.saw_fresh_work();
         }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::{BoxFuture, poll_immediate};
 use postroad_core::store::{Effects, Wake};
 use postroad_core::{NodeId, Result, after, limits, lock};
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::attempt::{Trial, Verdict, Worker};
+use super::attempt::{Trial, Verdict, Worker, is_late};
 use super::circuits::Circuits;
 use super::committer::Group;
 use super::fetcher::Fetcher;
@@ -31,6 +32,10 @@ const PENDING_BYTES: usize = 32 << 20;
 const RECOMMIT: Duration = Duration::from_secs(1);
 /// After the drain timeout, the time to stop the remaining steps and hand their messages back.
 const LAST_CALLS: Duration = Duration::from_secs(3);
+/// Steps that usually take no longer than this start in a row, in one task.
+const QUICK: Duration = Duration::from_micros(20);
+
+type Steps = VecDeque<BoxFuture<'static, Event>>;
 
 enum Event {
     Ran {
@@ -41,6 +46,8 @@ enum Event {
         trial: Trial,
         late: bool,
     },
+    /// The steps of a row that have ended, and those that need tasks of their own.
+    Row(Vec<Event>, Steps),
     Committed(Vec<(Vec<Job>, Verdict)>),
     Recommit(Vec<Job>, Effects),
     Answered(Request, Result<Answer>),
@@ -48,6 +55,19 @@ enum Event {
     BackgroundEnded,
     /// What it held is unknown, so only a new membership can go on.
     Broke(String),
+}
+
+/// A task and its wakes cost more than a quick step. So these run one after another, until one waits or is slow.
+async fn in_a_row(mut steps: Steps) -> Event {
+    let mut ended = Vec::with_capacity(steps.len());
+    while !matches!(ended.last(), Some(Event::Ran { took, .. }) if *took > QUICK * 10)
+        && let Some(step) = steps.front_mut()
+        && let Some(event) = poll_immediate(step).await
+    {
+        steps.pop_front();
+        ended.push(event);
+    }
+    Event::Row(ended, steps)
 }
 
 pub(super) struct Dispatcher {
@@ -216,28 +236,48 @@ impl Dispatcher {
             .clone()
             .find(|queue| self.inventory.peek(*queue).is_some_and(|t| t.company() < usize::MAX));
         for queue in suspect.into_iter().chain(queues) {
-            while let Some(company) = self.inventory.peek(queue).map(|ticket| ticket.company())
-                && self.circuits.admits(queue, now)
-            {
-                let allowed = self.suspects.iter().fold(company, |allowed, company| allowed.min(*company));
-                let uncommitted =
-                    (company == 1 || self.solitary) && (self.committing > 0 || !self.pending.is_empty());
-                if self.running >= allowed || uncommitted || self.pending_bytes > PENDING_BYTES {
-                    return;
-                }
-                (self.running, self.solitary) = (self.running + 1, company == 1);
-                self.suspects.extend((company < usize::MAX).then_some(company));
-                let (worker, time) = (self.worker.clone(), self.fetcher.time.after_leaps(&self.context));
-                let jobs = self.inventory.start(queue, time.now());
-                let (mut trial, late) = (self.circuits.start(queue, now), time.finds_late(&jobs[0].delivery));
-                self.late += usize::from(late);
-                self.tasks.spawn(async move {
-                    let started = Instant::now();
-                    let (jobs, verdict) = worker.attempt(jobs, time, &mut trial).await;
-                    Event::Ran { jobs, verdict, took: started.elapsed(), company, trial, late }
-                });
+            let mut steps = Steps::new();
+            let held_back = self.take_steps(queue, &mut steps, now);
+            if steps.len() > 1 && self.suspects.is_empty() && self.inventory.is_quicker(queue, QUICK) {
+                self.tasks.spawn(in_a_row(steps));
+            } else {
+                self.spawn_each(steps);
+            }
+            if held_back {
+                return;
             }
         }
+    }
+
+    fn spawn_each(&mut self, steps: Steps) {
+        steps.into_iter().for_each(|step| drop(self.tasks.spawn(step)));
+    }
+
+    /// Gives each free worker of a queue a step. Returns whether the whole node has to wait before it starts more.
+    fn take_steps(&mut self, queue: usize, steps: &mut Steps, now: Instant) -> bool {
+        while let Some(company) = self.inventory.peek(queue).map(|ticket| ticket.company())
+            && self.circuits.admits(queue, now)
+        {
+            let allowed = self.suspects.iter().fold(company, |allowed, company| allowed.min(*company));
+            let uncommitted =
+                (company == 1 || self.solitary) && (self.committing > 0 || !self.pending.is_empty());
+            if self.running >= allowed || uncommitted || self.pending_bytes > PENDING_BYTES {
+                return true;
+            }
+            (self.running, self.solitary) = (self.running + 1, company == 1);
+            self.suspects.extend((company < usize::MAX).then_some(company));
+            let (worker, time) = (self.worker.clone(), self.fetcher.time.after_leaps(&self.context));
+            let then = time.now();
+            let jobs = self.inventory.start(queue, then);
+            let (mut trial, late) = (self.circuits.start(queue, now), is_late(&jobs[0].delivery, then));
+            self.late += usize::from(late);
+            steps.push_back(Box::pin(async move {
+                let started = Instant::now();
+                let (jobs, verdict) = worker.attempt(jobs, time, &mut trial).await;
+                Event::Ran { jobs, verdict, took: started.elapsed(), company, trial, late }
+            }));
+        }
+        false
     }
 
     fn start_commits(&mut self) {
@@ -300,44 +340,49 @@ impl Dispatcher {
     fn take_events(&mut self, first: Result<Event, JoinError>) -> Result<(), End> {
         let mut next = Some(first);
         while let Some(event) = next {
-            match event.map_err(|error| End::Failed(format!("a task of the node ended: {error}")))? {
-                Event::Ran { jobs, verdict, took, company, trial, late } => {
-                    (self.running, self.late) = (self.running - 1, self.late - usize::from(late));
-                    self.circuits.end(jobs[0].ticket.queue, trial, Instant::now());
-                    if let Some(at) = self.suspects.iter().position(|allowed| *allowed == company) {
-                        self.suspects.swap_remove(at);
-                    }
-                    let took = Some(took).filter(|_| !matches!(verdict, Verdict::Gated));
-                    self.inventory.worker_done(jobs[0].ticket.queue, jobs.len(), took);
-                    self.take_verdict(jobs, verdict)?;
-                }
-                Event::Committed(steps) => {
-                    self.committing -= 1;
-                    for (jobs, verdict) in steps {
-                        let Verdict::Pending(effects) = verdict else {
-                            self.take_verdict(jobs, verdict)?;
-                            continue;
-                        };
-                        self.tasks.spawn(async {
-                            sleep_until(after(RECOMMIT)).await;
-                            Event::Recommit(jobs, effects)
-                        });
-                    }
-                }
-                Event::Recommit(jobs, effects) => self.take_verdict(jobs, Verdict::Pending(effects))?,
-                Event::Answered(request, answer) => {
-                    self.fetcher.take_answer(
-                        &self.context,
-                        &mut self.inventory,
-                        (request, answer),
-                        Instant::now(),
-                    )?;
-                }
-                Event::Recalled => self.lobby.recalled(Instant::now()),
-                Event::BackgroundEnded => {}
-                Event::Broke(why) => return Err(End::Failed(why)),
-            }
+            let event = event.map_err(|error| End::Failed(format!("a task of the node ended: {error}")))?;
+            self.take_event(event, Instant::now())?;
             next = self.tasks.try_join_next();
+        }
+        Ok(())
+    }
+
+    fn take_event(&mut self, event: Event, now: Instant) -> Result<(), End> {
+        match event {
+            Event::Ran { jobs, verdict, took, company, trial, late } => {
+                (self.running, self.late) = (self.running - 1, self.late - usize::from(late));
+                self.circuits.end(jobs[0].ticket.queue, trial, now);
+                if let Some(at) = self.suspects.iter().position(|allowed| *allowed == company) {
+                    self.suspects.swap_remove(at);
+                }
+                let took = Some(took).filter(|_| !matches!(verdict, Verdict::Gated));
+                self.inventory.worker_done(jobs[0].ticket.queue, jobs.len(), took);
+                self.take_verdict(jobs, verdict)?;
+            }
+            Event::Row(ended, rest) => {
+                self.spawn_each(rest);
+                ended.into_iter().try_for_each(|event| self.take_event(event, now))?;
+            }
+            Event::Committed(steps) => {
+                self.committing -= 1;
+                for (jobs, verdict) in steps {
+                    let Verdict::Pending(effects) = verdict else {
+                        self.take_verdict(jobs, verdict)?;
+                        continue;
+                    };
+                    self.tasks.spawn(async {
+                        sleep_until(after(RECOMMIT)).await;
+                        Event::Recommit(jobs, effects)
+                    });
+                }
+            }
+            Event::Recommit(jobs, effects) => self.take_verdict(jobs, Verdict::Pending(effects))?,
+            Event::Answered(request, answer) => {
+                self.fetcher.take_answer(&self.context, &mut self.inventory, (request, answer), now)?;
+            }
+            Event::Recalled => self.lobby.recalled(now),
+            Event::BackgroundEnded => {}
+            Event::Broke(why) => return Err(End::Failed(why)),
         }
         Ok(())
     }

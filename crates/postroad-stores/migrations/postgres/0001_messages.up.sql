@@ -155,6 +155,9 @@ create table postroad.leases (
 
 -- Reading ---------------------------------------------------------------------------------------------------
 
+-- The fence finds a message by its `hint`, which spares it the index.
+create view postroad.hinted as select *, ctid as hint from postroad.messages;
+
 -- Not in SQL, in which it would be planned anew for every claim.
 create function postroad.other_members(me bigint) returns bigint[] language plpgsql stable as $$
 begin
@@ -164,15 +167,25 @@ end $$;
 -- Each entry of `lanes` draws on the limit that `pools` names. After a lane's claimed rows comes one with no
 -- id, whose `seq` is the lane's new cursor.
 create function postroad.claim(me bigint, lanes bigint[], froms bigint[], pools bigint[], limits bigint[])
-returns setof postroad.messages language plpgsql volatile as $$
+returns setof postroad.hinted language plpgsql volatile as $$
 declare
     others bigint[];
     locked tid[];
     mine tid[];
-    mark postroad.messages;
+    mark postroad.hinted;
+    turn bigint;
 begin
     for i in 1 .. cardinality(lanes) loop
         continue when froms[i] = 9223372036854775807 or limits[pools[i]] <= 0;
+        -- A claim walks over all that others are claiming just then, so only two large ones run in a lane at once.
+        -- The locks' names change four times a second, so that a node which freezes here holds up no others.
+        if limits[pools[i]] > 256 then
+            turn := lanes[i] # (date_part('epoch', clock_timestamp()) * 4)::bigint;
+            if not (pg_try_advisory_xact_lock(turn) or pg_try_advisory_xact_lock(~turn)) then
+                limits[pools[i]] := 0;
+                continue;
+            end if;
+        end if;
         if others is null then
             if not exists (select from postroad.nodes where id = me and standing < 2) then
                 raise exception 'node % is no longer a member', me using errcode = 'PR002';
@@ -186,15 +199,15 @@ begin
             order by seq limit limits[pools[i]] for update skip locked
         ) free;
         if mine is not null then
-            -- Not written again: `finish` may be about to look for one at its present ctid.
-            return query select * from postroad.messages where ctid = any (mine);
+            -- Not written again, so that the hints that the node has stay good.
+            return query select * from postroad.hinted where hint = any (mine);
         end if;
         if locked is not null then
             -- Asked again with the rows locked: one may be owned by a node that joined a moment ago.
             others := postroad.other_members(me);
             return query
-                update postroad.messages set owner = me, crashes = crashes + (owner is not null)::integer
-                where ctid = any (locked) and (owner is null or owner <> me and owner <> all (others))
+                update postroad.hinted set owner = me, crashes = crashes + (owner is not null)::integer
+                where hint = any (locked) and (owner is null or owner <> me and owner <> all (others))
                 returning *;
             limits[pools[i]] := limits[pools[i]] - cardinality(locked);
             -- With no gap in their numbers, no row among them was passed over.
@@ -225,7 +238,7 @@ create function postroad.read(
     kind integer, lane bigint, seq bigint, id uuid, queue text, subscription text, type text, key text,
     key_lane bigint, tenant text, sent_at timestamptz, due timestamptz, expires timestamptz, held boolean,
     ran boolean, crashes integer, alone integer, size integer, attempts integer, meta text, errors text,
-    body text, bytes bytea
+    body text, bytes bytea, hint tid
 ) language plpgsql stable
 set plan_cache_mode = force_generic_plan set enable_hashjoin = off set enable_mergejoin = off
 as $$
@@ -274,10 +287,10 @@ begin
                    nullif(m.ran, false), nullif(m.crashes, 0), nullif(m.alone, 0),
                    case when s.size > 4096 then s.size end, nullif(m.attempts, 0),
                    case when s.size <= 4096 then m.meta end, case when s.size <= 4096 then m.errors end,
-                   case when s.size <= 4096 then m.body end, case when s.size <= 4096 then m.bytes end
+                   case when s.size <= 4096 then m.body end, case when s.size <= 4096 then m.bytes end, m.hint
             from (
                 select f.* from unnest(slots, slot_froms, slot_limits) as w (lane, seq, most), lateral (
-                    select * from postroad.messages where lane = w.lane and seq >= w.seq order by seq limit w.most
+                    select * from postroad.hinted where lane = w.lane and seq >= w.seq order by seq limit w.most
                 ) f where w.lane is not null and w.seq < 9223372036854775807
                 union all
                 select * from postroad.claim(me, lanes, froms, pools, limits)
@@ -313,7 +326,7 @@ end $$;
 
 -- The fence: the last statement of a step. It raises an error unless the node still holds everything.
 create function postroad.finish(
-    me bigint, lanes bigint[], seqs bigint[], ids uuid[], slots bigint[], epochs bigint[]
+    me bigint, lanes bigint[], seqs bigint[], ids uuid[], slots bigint[], epochs bigint[], hints tid[] default null
 ) returns void language plpgsql volatile
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set enable_hashjoin = off set enable_mergejoin = off set jit = off
@@ -322,7 +335,6 @@ declare
     matched bigint;
     moved bigint := 0;
     last integer := cardinality(seqs);
-    places tid[];
 begin
     if cardinality(slots) > 0 then
         perform from unnest(slots, epochs) as w (id, epoch), lateral (
@@ -333,23 +345,12 @@ begin
             raise exception 'a lease has passed to another node' using errcode = 'PR002';
         end if;
     end if;
-    -- One scan is cheaper than many probes where the messages lie close together. They come sorted.
-    if last > 16 and lanes[1] = lanes[last] and seqs[last] - seqs[1] < 2 * last then
-        places := array(
-            select m.ctid from postroad.messages m
-            where m.lane = lanes[1] and m.seq between seqs[1] and seqs[last]
-              and ((m.seq, m.id) in (select * from unnest(seqs, ids))) is true
-        );
-    else
-        places := array(
-            select (select m.ctid from postroad.messages m where m.lane = w.lane and m.seq = w.seq and m.id = w.id)
-            from unnest(lanes, seqs, ids) as w (lane, seq, id)
-        );
-    end if;
-    delete from postroad.messages where ctid = any (places) and (key_lane is not null or owner = me);
+    delete from postroad.messages
+    where ctid = any (hints) and (key_lane is not null or owner = me)
+      and ((lane, seq, id) in (select unnest(lanes), unnest(seqs), unnest(ids))) is true;
     get diagnostics matched = row_count;
     if matched <> last then
-        -- One that was marked as withdrawn a moment ago has a new place.
+        -- A row that is written moves, and another may since have been put where it was.
         delete from postroad.messages m using unnest(lanes, seqs, ids) as w (lane, seq, id)
         where m.lane = w.lane and m.seq = w.seq and m.id = w.id and (m.key_lane is not null or m.owner = me);
         get diagnostics moved = row_count;
@@ -360,7 +361,7 @@ begin
 end $$;
 
 -- The fence of a step that has its own transaction and one message. It is cheaper, since a CALL is not planned
--- and there are no arrays. With `checked`, it begins with `check_step`. Whatever is amiss is left to those two.
+-- and there are no arrays. With `checked`, it begins with `check_step`. It leaves errors to that and `finish`.
 create procedure postroad.finish_one(
     checked boolean, me bigint, p_lane bigint, p_seq bigint, p_id uuid, p_slot bigint, p_epoch bigint
 ) language plpgsql set enable_seqscan = off as $$

@@ -202,6 +202,7 @@ impl Tables {
                 alone: 0,
                 size: payload.size(),
                 payload: Some(payload),
+                hint: Hint::default(),
             };
             let line = new.envelope.meta.seals.as_ref().map(|group| Line::of_seals(&group.name));
             Row {

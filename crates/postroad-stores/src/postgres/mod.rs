@@ -186,15 +186,16 @@ impl Driver for Postgres {
         ];
         let mut params = vec![read.node.into(), read.since.as_deref().into()];
         params.extend(arrays.map(Param::Ints));
-        let mut page = Page::default();
-        for part in
-            self.query("select * from postroad.read($1, $2, $3, $4, $5, $6, $7, $8, $9)", &params).await?
-        {
-            wire::Part::add_to(part, &mut page);
-        }
+        let (mut page, mut session) = (Page::default(), self.pool.open(Access::Statement).await?);
+        let sql = "select * from postroad.read($1, $2, $3, $4, $5, $6, $7, $8, $9)";
+        let (sql, arguments) = (self.server.translate(sql), wire::arguments(&params)?);
+        session
+            .stream(sql, Some(arguments), self.server.deadline, |row| wire::add_to(&mut page, row))
+            .await?;
+        session.finish(None).await?;
         // A claim gives its rows in the order of their pages.
         for lane in page.messages.chunk_by_mut(|a, b| a.lane == b.lane) {
-            lane.sort_by_key(|message| message.seq);
+            lane.sort_unstable_by_key(|message| message.seq);
         }
         let server = |mark: &str| mark.split('/').next().map(str::to_owned);
         page.reset = read.since.as_deref().is_some_and(|since| server(since) != server(&page.mark));

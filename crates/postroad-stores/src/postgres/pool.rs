@@ -74,6 +74,10 @@ impl Pool {
     }
 
     pub async fn session(self: &Arc<Self>, access: Access) -> Result<Box<dyn Session>> {
+        Ok(self.open(access).await?)
+    }
+
+    pub async fn open(self: &Arc<Self>, access: Access) -> Result<Box<PgSession<'static>>> {
         let grant = self.grant(matches!(access, Access::Step | Access::Instances)).await?;
         let checkout = timed(self.server.deadline, "a connection", self.begin(grant, access)).await?;
         Ok(Box::new(PgSession::own(&self.server, checkout, access)))

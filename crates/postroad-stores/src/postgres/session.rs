@@ -76,13 +76,30 @@ impl<'c> PgSession<'c> {
         }
     }
 
-    /// Runs translated SQL: prepared if it has arguments, and otherwise as it is, in one round trip.
     async fn send(
         &mut self,
         sql: String,
         arguments: Option<PgArguments>,
         deadline: Duration,
     ) -> Result<(Vec<Row>, usize)> {
+        let mut rows = Vec::new();
+        let keep = |row| {
+            rows.push(row);
+            Ok(())
+        };
+        let changed = self.stream(sql, arguments, deadline, keep).await?;
+        Ok((rows, changed))
+    }
+
+    /// Runs translated SQL: prepared if it has arguments, and otherwise as it is, in one round trip. Returns how many
+    /// rows it has changed.
+    pub async fn stream(
+        &mut self,
+        sql: String,
+        arguments: Option<PgArguments>,
+        deadline: Duration,
+        mut each: impl FnMut(Row) -> Result<()>,
+    ) -> Result<usize> {
         if let Holder::Own(checkout) = &mut self.holder {
             checkout.in_statement = true;
         }
@@ -94,14 +111,14 @@ impl<'c> PgSession<'c> {
                 }
                 None => connection.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql))),
             };
-            let (mut rows, mut changed) = (Vec::new(), 0);
+            let mut changed = 0;
             while let Some(result) = results.try_next().await.map_err(failed)? {
                 match result {
                     Either::Left(done) => changed += done.rows_affected() as usize,
-                    Either::Right(row) => rows.push(wire::cells(&row).map_err(failed)?),
+                    Either::Right(row) => each(wire::cells(&row).map_err(failed)?)?,
                 }
             }
-            Ok((rows, changed))
+            Ok(changed)
         })
         .await;
         let Holder::Own(checkout) = &mut self.holder else { return result };
@@ -264,7 +281,9 @@ impl Session for PgSession<'_> {
             if in_transaction && let Some(sql) = wire::fence_text(fence, self.unchecked) {
                 return self.end(self.server.translate(&format!("{sql}; commit"))).await;
             }
-            self.run(&wire::select(wire::FENCE, self.unchecked), &wire::fence_params(fence)).await?;
+            self.check_step(true).await?;
+            let sql = self.server.translate(&wire::select(wire::FENCE, self.unchecked));
+            self.send(sql, Some(wire::fence_arguments(fence)?), self.server.deadline).await?;
         }
         if in_transaction { self.end("commit".into()).await } else { Ok(()) }
     }

@@ -1,6 +1,6 @@
 //! Values to and from PostgreSQL's binary format.
 
-use postroad_core::store::{Cursor, Lease, Page, Receipt, Stored};
+use postroad_core::store::{Cursor, Hint, Lease, Page, Receipt, Stored};
 use postroad_core::{Lane, MessageId, Result, Timestamp, faults};
 use sqlx::encode::IsNull;
 use sqlx::error::BoxDynError;
@@ -9,11 +9,12 @@ use sqlx::postgres::{PgArgumentBuffer, PgArguments, PgHasArrayType, PgRow, PgTyp
 use sqlx::{Arguments, Encode, Postgres, Row as _, Type, ValueRef};
 
 use crate::copies::NewRow;
-use crate::sql::{Cell, Fence, FromRow, Param, Row, split_body};
+use crate::sql::{Cell, Fence, Param, Row, split_body};
 
 /// PostgreSQL counts from the year 2000.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
 const TIMESTAMPTZ: u32 = 1184;
+const TID: u32 = 27;
 
 struct Time(Timestamp);
 
@@ -26,6 +27,28 @@ impl Type<Postgres> for Time {
 impl Encode<'_, Postgres> for Time {
     fn encode_by_ref(&self, buffer: &mut PgArgumentBuffer) -> Result<IsNull, BoxDynError> {
         Encode::<Postgres>::encode(self.0.micros() - EPOCH_MICROS, buffer)
+    }
+}
+
+/// A `tid`: four bytes for the block, and two for the row.
+struct Tid(Hint);
+
+impl Type<Postgres> for Tid {
+    fn type_info() -> PgTypeInfo {
+        PgTypeInfo::with_oid(Oid(TID))
+    }
+}
+
+impl PgHasArrayType for Tid {
+    fn array_type_info() -> PgTypeInfo {
+        PgTypeInfo::with_oid(Oid(1010))
+    }
+}
+
+impl Encode<'_, Postgres> for Tid {
+    fn encode_by_ref(&self, buffer: &mut PgArgumentBuffer) -> Result<IsNull, BoxDynError> {
+        buffer.extend_from_slice(&self.0.0.to_be_bytes()[2..]);
+        Ok(IsNull::No)
     }
 }
 
@@ -84,7 +107,7 @@ pub(super) fn cells(row: &PgRow) -> sqlx::Result<Row> {
         };
         Ok(match value.type_info().oid().map_or(0, |oid| oid.0) {
             // bool, int8, int2, int4
-            16 | 20 | 21 | 23 => Cell::Int(integer()),
+            16 | 20 | 21 | 23 | TID => Cell::Int(integer()),
             TIMESTAMPTZ => Cell::Int(integer().saturating_add(EPOCH_MICROS)),
             2950 => Cell::Id(uuid::Uuid::from_slice(bytes).unwrap_or_default()),
             _ => Cell::Bytes(bytes.to_vec()),
@@ -147,17 +170,19 @@ impl PgHasArrayType for Time {
 }
 
 pub(super) const CHECK_STEP: &str = "postroad.check_step()";
-pub(super) const FENCE: &str = "postroad.finish($1, $2, $3, $4, $5, $6)";
+pub(super) const FENCE: &str = "postroad.finish($1, $2, $3, $4, $5, $6, $7)";
 
-pub(super) fn fence_params(fence: &Fence) -> [Param<'static>; 6] {
-    [
-        fence.node.into(),
-        Param::Ints(fence.removed.iter().map(|receipt| receipt.lane.0).collect()),
-        Param::Ints(fence.removed.iter().map(|receipt| receipt.seq).collect()),
-        Param::Ids(fence.removed.iter().map(|receipt| receipt.id).collect()),
-        Param::Ints(fence.leases.iter().map(|lease| lease.slot.0).collect()),
-        Param::Ints(fence.leases.iter().map(|lease| lease.epoch).collect()),
-    ]
+pub(super) fn fence_arguments(Fence { node, removed, leases }: &Fence) -> Result<PgArguments> {
+    let mut all = arguments(&[
+        (*node).into(),
+        Param::Ints(removed.iter().map(|receipt| receipt.lane.0).collect()),
+        Param::Ints(removed.iter().map(|receipt| receipt.seq).collect()),
+        Param::Ids(removed.iter().map(|receipt| receipt.id).collect()),
+        Param::Ints(leases.iter().map(|lease| lease.slot.0).collect()),
+        Param::Ints(leases.iter().map(|lease| lease.epoch).collect()),
+    ])?;
+    all.add(Vec::from_iter(removed.iter().map(|receipt| Tid(receipt.hint)))).map_err(unsendable)?;
+    Ok(all)
 }
 
 /// The fence with its values written out, so that COMMIT can go in the same round trip. With `checked`, it begins with
@@ -188,48 +213,28 @@ pub(super) fn select(call: &str, checked: bool) -> String {
     if checked { format!("select {CHECK_STEP}, {call}") } else { format!("select {call}") }
 }
 
-/// A row of the function `read`.
-pub(super) enum Part {
-    Message(Box<Stored>),
-    Cursor(Cursor),
-    News(Cursor),
-    Mark(String, Timestamp, i64),
-    Queue(String, bool, Option<String>),
-}
-
-impl FromRow for Part {
-    fn from_row(row: &mut Row) -> Result<Self> {
-        let Some(kind) = row.get::<Option<i64>>()? else {
-            return Ok(Self::Message(Box::new(row.get()?)));
-        };
-        let (lane, from, _, text): (Option<Lane>, Option<i64>, Option<MessageId>, Option<String>) =
-            row.get()?;
-        let cursor = Cursor { lane: lane.unwrap_or(Lane(0)), from: from.unwrap_or_default() };
-        Ok(match kind {
-            1 => Self::Cursor(cursor),
-            2 => Self::News(cursor),
-            3 => {
-                row.0.nth(4);
-                Self::Mark(text.unwrap_or_default(), row.get()?, cursor.from)
-            }
-            _ => {
-                row.0.nth(7);
-                let paused = row.get()?;
-                row.0.nth(4);
-                Self::Queue(text.unwrap_or_default(), paused, row.get()?)
-            }
-        })
-    }
-}
-
-impl Part {
-    pub fn add_to(self, page: &mut Page) {
-        match self {
-            Self::Message(message) => page.messages.push(*message),
-            Self::Cursor(cursor) => page.cursors.push(cursor),
-            Self::News(cursor) => page.news.push(cursor),
-            Self::Mark(mark, now, orders) => (page.mark, page.now, page.orders) = (mark, now, orders),
-            Self::Queue(queue, paused, controls) => page.note_queue(queue, paused, controls.as_deref()),
+/// Takes in a row of the function `read`.
+pub(super) fn add_to(page: &mut Page, mut row: Row) -> Result<()> {
+    let Some(kind) = row.get::<Option<i64>>()? else {
+        let (message, hint) = row.get()?;
+        page.messages.push(Stored { hint: Hint(hint), ..message });
+        return Ok(());
+    };
+    let (lane, from, _, text): (Option<Lane>, Option<i64>, Option<MessageId>, Option<String>) = row.get()?;
+    let cursor = Cursor { lane: lane.unwrap_or(Lane(0)), from: from.unwrap_or_default() };
+    match kind {
+        1 => page.cursors.push(cursor),
+        2 => page.news.push(cursor),
+        3 => {
+            row.0.nth(4);
+            (page.mark, page.now, page.orders) = (text.unwrap_or_default(), row.get()?, cursor.from);
+        }
+        _ => {
+            row.0.nth(7);
+            let paused = row.get()?;
+            row.0.nth(4);
+            page.note_queue(text.unwrap_or_default(), paused, row.get::<Option<String>>()?.as_deref());
         }
     }
+    Ok(())
 }

@@ -148,7 +148,7 @@ async fn settle(
     now: Timestamp,
 ) -> Result<bool> {
     const THIS: &str = "lane = $1 and seq = $2";
-    let Receipt { lane, seq, id, keyed } = *receipt;
+    let Receipt { lane, seq, id, keyed, .. } = *receipt;
     let stays = |changed| if changed == 1 { Ok(false) } else { Err(claim_lost()) };
     match (outcome, keyed) {
         (Outcome::Done | Outcome::Parked { .. }, _) => Ok(true),

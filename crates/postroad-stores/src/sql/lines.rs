@@ -15,7 +15,7 @@ pub(super) async fn put_off<'a>(
     now: Timestamp,
 ) -> Result<()> {
     let (mut timers, mut moves, mut holds) = (Vec::new(), Vec::new(), BTreeMap::new());
-    for (Receipt { lane, seq, id, keyed }, outcome) in outcomes {
+    for (Receipt { lane, seq, id, keyed, .. }, outcome) in outcomes {
         let Outcome::PutOff { delay, line } = outcome else { continue };
         let until = now.plus(*delay);
         let Some(keyed) = keyed else {

@@ -258,6 +258,7 @@ impl FromRow for Stored {
             alone,
             size,
             payload,
+            hint: Default::default(),
         })
     }
 }

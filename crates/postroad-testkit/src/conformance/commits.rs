@@ -78,6 +78,16 @@ pub async fn a_receipt_for_another_id_is_refused(rig: Rig) {
     assert_fenced(&rig, A, &[node.receipt(&message)], "claim-lost").await;
 }
 
+pub async fn a_hint_that_leads_to_another_message_costs_that_one_nothing(rig: Rig) {
+    let mut node = rig.member(A).await;
+    rig.post([letter("ends"), letter("stays"), keyed("k", "ends"), keyed("k", "stays")]).await;
+    let held = [node.claim(2).await, node.follow(2).await].concat();
+    let misled =
+        |pair: &[Stored]| node.step(&Stored { hint: pair[1].hint, ..pair[0].clone() }, Outcome::Done);
+    rig.commit(A, &Vec::from_iter(held.chunks(2).map(misled))).await.unwrap();
+    assert_eq!(rig.bodies(Shelf::Queued).await, ["stays", "stays"]);
+}
+
 pub async fn a_commit_under_an_old_lease_is_refused(rig: Rig) {
     let mut node = rig.member(A).await;
     rig.post([keyed("k", "1")]).await;

@@ -74,6 +74,7 @@ macro_rules! conformance {
                 a_jump_of_the_clock_revives_no_old_lease_and_ends_no_new_one
                 one_lost_claim_refuses_the_whole_group
                 a_receipt_for_another_id_is_refused
+                a_hint_that_leads_to_another_message_costs_that_one_nothing
                 a_commit_under_an_old_lease_is_refused
                 a_recovered_claim_cannot_be_committed_by_its_old_owner
                 a_transaction_that_is_dropped_or_rolled_back_leaves_its_message

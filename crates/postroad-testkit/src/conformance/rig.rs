@@ -183,7 +183,7 @@ impl Reader<'_> {
             let slot = Lane::slot("q", key);
             Keyed { key, home: slot.for_tenant(message.tenant.as_deref()), lease: self.leases[&slot] }
         });
-        Receipt { lane: message.lane, seq: message.seq, id: message.id, keyed }
+        message.receipt(keyed)
     }
 
     pub fn step(&self, message: &Stored, outcome: Outcome) -> Effects {

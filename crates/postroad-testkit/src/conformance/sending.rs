@@ -59,6 +59,7 @@ pub async fn ids_times_and_bytes_come_back_the_same(rig: Rig) {
             alone: 0,
             size: payload.size(),
             payload: Some(payload.clone()),
+            hint: message.hint,
         };
         assert_eq!(*message, expected);
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use postroad_core::groups::{GroupRecord, Halt, Membership};
-use postroad_core::store::{Receipt, Stored};
+use postroad_core::store::Stored;
 use postroad_core::{Result, StoreId, faults};
 
 use super::Reason;
@@ -51,12 +51,7 @@ pub(super) async fn of(exam: &Exam, message: &Stored) -> Result<Option<Reason>> 
         );
         return Ok(Some(paused.remedy(format!("Run {}.", command("resume", own)))));
     }
-    let aside = message.lane.is_key().then_some(Receipt {
-        lane: message.lane,
-        seq: message.seq,
-        id: message.id,
-        keyed: None,
-    });
+    let aside = message.lane.is_key().then(|| message.receipt(None));
     let may_be_put_off = aside.is_some() || message.due > exam.store().now().await?;
     if may_be_put_off && exam.store().notes(message.id, aside).await?.line.is_some_and(|line| line.0 >= 0) {
         let put_off = reason("limited", "was put off, and comes back when a permit is near".into());

@@ -58,12 +58,16 @@ impl Inventory {
             self.rewind_open_lanes();
             self.rescan(&self.slots.keys().copied().collect());
         }
+        self.queues.iter_mut().for_each(|queue| queue.has_newcomer = false);
         for news in &page.news {
             self.hear_of(news.lane);
-            if let Some(queue) = self.lower(news.lane, news.from) {
-                self.warm_up(queue, news.lane.bucket(), now);
-                progress = true;
+            // What a scan finds is no sign that more will come.
+            if let Some((queue, _)) = self.reader_of(news.lane).filter(|_| news.from != Cursor::START) {
+                let tenant = news.lane.bucket();
+                self.queues[queue].has_newcomer |= !self.queues[queue].is_behind(tenant);
+                self.warm_up(queue, tenant, now);
             }
+            progress |= self.lower(news.lane, news.from).is_some();
         }
         for moved in page.cursors {
             if !self.is_rewound(moved.lane) && self.cursor(moved.lane) != moved {
@@ -155,7 +159,7 @@ impl Inventory {
         } else if self.acquitted_until.is_some_and(|until| now < until) {
             suspicion = 0;
         }
-        let receipt = Receipt { lane: message.lane, seq: message.seq, id: message.id, keyed };
+        let receipt = message.receipt(keyed);
         let batch = if route.batch { route.policy.batch_size } else { 1 };
         self.known.insert((message.seq, message.id));
         let ticket = Ticket {

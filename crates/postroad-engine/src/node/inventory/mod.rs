@@ -160,6 +160,11 @@ impl Inventory {
         !self.draining && self.queues[queue].is_half_idle()
     }
 
+    /// Whether a queue's steps have lately taken less than this.
+    pub fn is_quicker(&self, queue: usize, than: Duration) -> bool {
+        self.queues[queue].is_quicker(than)
+    }
+
     /// Takes the next message or batch of a queue, and a worker for it.
     pub fn start(&mut self, queue: usize, now: Timestamp) -> Vec<Job> {
         self.queues[queue].start(now)
@@ -211,7 +216,9 @@ impl Inventory {
                 self.check_holds = true;
                 for follower in self.queues[index].take_followers(key) {
                     match (fate, follower.ticket.receipt) {
-                        (Fate::KeyHeld, Receipt { lane, seq, id, keyed: Some(keyed) }) if !lane.is_key() => {
+                        (Fate::KeyHeld, Receipt { lane, seq, id, keyed: Some(keyed), .. })
+                            if !lane.is_key() =>
+                        {
                             self.queues[index].count(&follower, -1);
                             self.divert(Aside { key, home: lane, lease: keyed.lease, seq, needs: None }, id);
                             self.releases

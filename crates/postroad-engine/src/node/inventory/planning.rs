@@ -15,7 +15,7 @@ use super::queue::{KEYED, Queue};
 const HELD: usize = 8_192;
 /// The least part of that which a store gets, however many are busy.
 const HELD_IN_A_STORE: usize = 512;
-/// The rows of a page, in each way, while tenants share a queue. Whoever sends next waits for that page.
+/// The rows of a page, in each way, while a tenant that is caught up shares a queue. It waits for that page.
 const SHARED_PAGE: usize = 128;
 /// The most tenants that take their turn in one read.
 const TURNS: usize = 32;
@@ -51,10 +51,7 @@ impl Inventory {
 
     /// Whether a queue has a backlog, and a tenant that had news a moment ago has none.
     pub fn has_backlog_beside_calm(&self) -> bool {
-        self.queues.iter().any(|queue| {
-            let is_behind = |tenant| queue.unread.iter().any(|unread| unread.of(tenant).next().is_some());
-            queue.has_backlog() && queue.warm.iter().any(|(tenant, _)| !is_behind(*tenant))
-        })
+        self.queues.iter().any(|queue| queue.has_backlog() && queue.has_calm_tenant())
     }
 
     fn read_slots<'a>(&'a self, queue: &Queue) -> impl Iterator<Item = Lease> + 'a {
@@ -67,7 +64,11 @@ impl Inventory {
             return Room::default();
         }
         let (window, shared) = (queue.windows(share)[way], queue.is_shared());
-        let page = if shared { SHARED_PAGE } else { usize::MAX };
+        let page = match shared {
+            true if queue.has_newcomer || queue.has_calm_tenant() => SHARED_PAGE,
+            true => window,
+            false => usize::MAX,
+        };
         let worthwhile = |room: usize| {
             if room >= page.min(window / 4) || (any && queue.is_starved()) { room } else { 0 }
         };

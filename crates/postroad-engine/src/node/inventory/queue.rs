@@ -47,6 +47,8 @@ pub(super) struct Queue {
     /// The tenants whose lanes are all read along with the news, since more is likely to come, and until when.
     pub warm: VecDeque<(Bucket, Instant)>,
     pub unread: [Unread; 3],
+    /// The last page had news for a tenant that was caught up.
+    pub has_newcomer: bool,
     /// Its workers, and how many of them this store may have.
     workers: usize,
     concurrency: usize,
@@ -109,6 +111,7 @@ impl Queue {
             paused: false,
             warm: VecDeque::new(),
             unread: Default::default(),
+            has_newcomer: false,
             workers: concurrency,
             concurrency,
             batch: routes
@@ -174,6 +177,15 @@ impl Queue {
         tenants.next().is_some_and(|first| tenants.any(|other| other != first))
     }
 
+    pub fn is_behind(&self, tenant: Bucket) -> bool {
+        self.unread.iter().any(|unread| unread.of(tenant).next().is_some())
+    }
+
+    /// Whether a tenant that had news a moment ago has no backlog.
+    pub fn has_calm_tenant(&self) -> bool {
+        self.warm.iter().any(|(tenant, _)| !self.is_behind(*tenant))
+    }
+
     pub fn warm_up(&mut self, tenant: Bucket, now: Instant) {
         self.warm.retain(|(other, _)| *other != tenant);
         self.warm.push_front((tenant, now + WARM));
@@ -214,6 +226,10 @@ impl Queue {
 
     pub fn is_starved(&self) -> bool {
         !self.has_ready() && self.running < self.concurrency
+    }
+
+    pub fn is_quicker(&self, than: Duration) -> bool {
+        self.cost.is_some_and(|cost| cost.saturating_mul(self.batch.try_into().unwrap_or(u32::MAX)) < than)
     }
 
     pub fn slowed(&mut self, cost: Duration) {

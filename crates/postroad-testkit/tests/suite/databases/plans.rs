@@ -121,6 +121,23 @@ async fn plans_stay_on_the_index_when_statistics_say_that_an_empty_table_is_full
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn the_fence_of_a_page_reads_no_index_of_the_messages() {
+    let Some(db) = Db::shared().await else { return };
+    let rig = without_vacuum(&db).await;
+    let mut node = rig.member(A).await;
+    rig.post((0..500).flat_map(|n| [letter(""), keyed(&n.to_string(), "")])).await;
+    let read = node.read(&slots(), &[open("m")], 500).await.unwrap().messages;
+    assert_eq!(read.len(), 1_000);
+    rig.close().await;
+    let before = cost(&db, (0, 0)).await;
+
+    rig.commit(A, &Vec::from_iter(read.iter().map(|m| node.step(m, Outcome::Done)))).await.unwrap();
+    rig.close().await;
+    let (_, rows) = cost(&db, before).await;
+    assert!(rows < 200, "{rows} rows");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn messages_that_cannot_run_cost_nothing_to_those_behind_them() {
     let Some(db) = Db::shared().await else { return };
     without_vacuum(&db).await.set_paused("paused", true).await.unwrap();

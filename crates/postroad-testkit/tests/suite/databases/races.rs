@@ -128,6 +128,25 @@ async fn a_takeover_leaves_what_a_node_that_has_just_joined_took_first() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_large_claim_gives_way_to_two_others_but_not_for_long() {
+    let Some(db) = Db::shared().await else { return };
+    let rig = Rig::at(&db.url).await;
+    rig.member(A).await;
+    let claim = format!("select from postroad.claim(1, '{{{}}}', '{{0}}', '{{1}}', '{{999}}')", open("m").0);
+    let mut frozen = [db.postgres().begin().await.unwrap(), db.postgres().begin().await.unwrap()];
+    // One that runs has a row for its cursor, even if it finds nothing.
+    let runs = async || db.number(&format!("select count(*) from ({claim}) found")).await == 1;
+    postroad_testkit::eventually("it gives way", async || {
+        for tx in &mut frozen {
+            tx.execute(AssertSqlSafe(claim.clone())).await.unwrap();
+        }
+        !runs().await
+    })
+    .await;
+    postroad_testkit::eventually("it runs beside them", runs).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_claim_leaves_a_row_that_a_node_which_has_just_joined_took_first() {
     let Some(db) = Db::shared().await else { return };
     let rig = Rig::at(&db.url).await;

@@ -106,11 +106,12 @@ async fn a_batch_of_timers_fires_in_eight_round_trips() {
     assert_eq!(counted.trips(set, fire).await, 8);
 }
 
+async fn nothing(_: Relay, _: &mut Step) -> Result {
+    Ok(())
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_node_calls_its_store_once_for_dozens_of_messages() {
-    async fn nothing(_: Relay, _: &mut Step) -> Result {
-        Ok(())
-    }
     const BACKLOG: i64 = 20_000;
     for has_keys in [false, true] {
         let store = memory();
@@ -125,4 +126,17 @@ async fn a_node_calls_its_store_once_for_dozens_of_messages() {
         let calls = wire.crossings() - before;
         assert!(calls < BACKLOG as usize / 100, "{calls} crossings");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_that_all_have_backlogs_are_read_in_large_pages() {
+    const BACKLOG: i64 = 40_000;
+    let store = memory();
+    let (sender, _) = start_wired(App::new("sender"), &store).await;
+    let message = |n: i64| Outgoing::new(&Relay(n)).queue("app").tenant((n % 100).to_string());
+    sender.bus().send_all((0..BACKLOG).map(message)).await.unwrap();
+    let (node, wire) = start_wired(App::new("app").route::<Relay>("app").handle(nothing), &store).await;
+    node.until_idle().await.unwrap();
+    assert_eq!(node.bus().monitor().counted(postroad_core::Counter::Handled), BACKLOG as u64);
+    assert!(wire.crossings() < BACKLOG as usize / 100, "{} crossings", wire.crossings());
 }

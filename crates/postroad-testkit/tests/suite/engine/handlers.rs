@@ -129,3 +129,19 @@ async fn a_name_in_the_wiring_can_have_255_bytes_and_no_more(store: TestStore) {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_step_that_waits_among_quick_ones_holds_up_none_of_them() {
+    let lab = Lab::new();
+    let (node, _) = super::wire::start_wired(lab.app(), &super::wire::memory()).await;
+    let acts = |n| (n % 100 == 50).then_some(Act::Wait(1));
+    node.bus().send_all((0..1_000).map(|n| job(n, acts(n)))).await.unwrap();
+    eventually("only those that wait are left", async || {
+        let depth = depth(node.bus(), "lab").await;
+        (depth.ready, depth.claimed) == (0, 10)
+    })
+    .await;
+    lab.open(1);
+    node.until_idle().await.unwrap();
+    assert_eq!(sorted(lab.order()), Vec::from_iter(0..1_000));
+}

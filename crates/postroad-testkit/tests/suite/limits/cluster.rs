@@ -256,11 +256,8 @@ async fn lines_that_nobody_is_left_to_recall_move_again_once_a_node_is_evicted()
     let read = Read { node, since: None, follow: Vec::new(), claim, scan: Vec::new() };
     let of_limit = Line::of_limit("customer").0.of_gate(GateId::of_value("customer", None, "7"));
     let lines = [of_limit, Line::of_members("resumed"), Line::of_members("paused")];
-    let put_off = |(n, Stored { lane, seq, id, .. }): (usize, Stored)| {
-        (
-            Receipt { lane, seq, id, keyed: None },
-            Outcome::PutOff { delay: SECOND * 3_000, line: lines[n / 10] },
-        )
+    let put_off = |(n, message): (usize, Stored)| {
+        (message.receipt(None), Outcome::PutOff { delay: SECOND * 3_000, line: lines[n / 10] })
     };
     let outcomes = store.read(&read).await.unwrap().messages.into_iter().enumerate().map(put_off).collect();
     store.commit(node, &[Effects { outcomes, ..Effects::default() }]).await.unwrap();

@@ -94,7 +94,7 @@ impl Model {
                 let lease = *leases.iter().find(|lease| lease.slot == slot).unwrap();
                 Keyed { key, home: slot.for_tenant(message.tenant.as_deref()), lease }
             });
-            let receipt = Receipt { lane: message.lane, seq: message.seq, id: message.id, keyed };
+            let receipt = message.receipt(keyed);
             self.held.retain(|(holder, _, old)| (*holder, old.seq) != (node, receipt.seq));
             self.held.push((node, message, receipt));
         }
