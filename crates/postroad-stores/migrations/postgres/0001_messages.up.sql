@@ -179,7 +179,8 @@ begin
         continue when froms[i] = 9223372036854775807 or limits[pools[i]] <= 0;
         -- A claim walks over all that others are claiming just then, so only two large ones run in a lane at once.
         -- The locks' names change four times a second, so that a node which freezes here holds up no others.
-        if limits[pools[i]] > 256 then
+        -- A call takes one lock at most: it may have thousands of lanes, and the server's table of locks is small.
+        if turn is null and limits[pools[i]] > 256 then
             turn := lanes[i] # (date_part('epoch', clock_timestamp()) * 4)::bigint;
             if not (pg_try_advisory_xact_lock(turn) or pg_try_advisory_xact_lock(~turn)) then
                 limits[pools[i]] := 0;

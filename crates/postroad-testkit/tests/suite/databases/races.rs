@@ -147,6 +147,18 @@ async fn a_large_claim_gives_way_to_two_others_but_not_for_long() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_claim_in_many_lanes_takes_one_lock_from_the_servers_table() {
+    let Some(db) = Db::shared().await else { return };
+    Rig::at(&db.url).await.member(A).await;
+    let mut tx = db.postgres().begin().await.unwrap();
+    let claim = "select from postroad.claim(1, array(select generate_series(1, 500::bigint)),
+                     array_fill(0::bigint, '{500}'), array_fill(1::bigint, '{500}'), '{999}')";
+    assert_eq!(tx.fetch_all(claim).await.unwrap().len(), 500);
+    let locks = "select from pg_locks where locktype = 'advisory' and pid = pg_backend_pid()";
+    assert_eq!(tx.fetch_all(locks).await.unwrap().len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_claim_leaves_a_row_that_a_node_which_has_just_joined_took_first() {
     let Some(db) = Db::shared().await else { return };
     let rig = Rig::at(&db.url).await;
