@@ -89,6 +89,8 @@ async fn a_hot_key_does_not_hold_up_its_slot(store: TestStore) {
     let node = start(lab.app(), &store).await;
     let hot = (0..1_200).map(|n| job(n, (n == 0).then_some(Act::Wait(1))).key("hot"));
     node.bus().send_all(hot).await.unwrap();
+    // Steps that start together begin in any order.
+    lab.has_begun(0).await;
     node.bus().request::<i64>(job(-1, []).key(neighbours("hot").next().unwrap()), AGES).await.unwrap();
     assert_eq!(lab.order(), [0, -1]);
 

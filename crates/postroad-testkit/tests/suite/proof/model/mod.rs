@@ -133,7 +133,7 @@ impl Model {
 
 /// Without what a store is free to choose.
 fn plain(message: &Stored) -> Stored {
-    Stored { seq: 0, ..message.clone() }
+    Stored { seq: 0, hint: Default::default(), ..message.clone() }
 }
 
 fn minutes(time: Duration) -> u64 {
