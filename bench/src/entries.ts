@@ -19,7 +19,7 @@ export interface Library {
 }
 
 const QUEUES: Scenario[] = ["drain", "transactional", "send", "latency", "timers", "recovery"];
-const BACKLOGS: Scenario[] = ["drain", "timers", "pinned"];
+const BACKLOGS: Scenario[] = ["drain", "timers"];
 const BATCHED = { localQueue: { size: 2000 }, completeJobBatchDelay: 0, failJobBatchDelay: 0 };
 
 export const LIBRARIES: Library[] = [
@@ -30,7 +30,7 @@ export const LIBRARIES: Library[] = [
     acknowledgesApart: true,
     scenarios: [...QUEUES, "keyed"],
     tuned: [
-      [[...BACKLOGS, "keyed", "transactional"], { runners: 2, concurrentJobs: 24, maxPoolSize: 25, ...BATCHED }],
+      [[...BACKLOGS, "keyed", "transactional", "pinned"], { runners: 2, concurrentJobs: 24, maxPoolSize: 25, ...BATCHED }],
       [["latency"], { concurrentJobs: 4, ...BATCHED }],
     ],
   },
@@ -71,8 +71,9 @@ export const LIBRARIES: Library[] = [
     name: "awa",
     from: "crate",
     acknowledgesApart: true,
-    scenarios: QUEUES,
-    tuned: [[[...BACKLOGS, "transactional"], { workers: 1024, connections: 20 }]],
+    // It fires none of that many timers: the statement for a batch has more parameters than PostgreSQL takes.
+    scenarios: QUEUES.filter((scenario) => scenario !== "timers"),
+    tuned: [[["drain", "transactional", "pinned"], { workers: 1024, connections: 20 }]],
   },
   {
     name: "dbos",

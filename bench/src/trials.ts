@@ -199,7 +199,7 @@ export class Trial {
 
   async #pinned(peer: Process, ms: number): Promise<Figures> {
     await peer.ask({ do: "work" });
-    const unpinned_per_second = await this.#steady(peer, 10_000, ms);
+    const unpinned_per_second = await this.#steady(peer, 10_000, Math.min(ms, 2 * CUT_OFF_MS));
     const pin = await connect(this.#database.url);
     await pin.query("begin isolation level repeatable read; select pg_current_xact_id()");
     return { unpinned_per_second, per_second: await this.#steady(peer, 10_000, ms) };
