@@ -14,9 +14,11 @@ use super::{Backoff, tasks};
 use crate::context::Context;
 use crate::tenants::relay;
 
-const BATCH: usize = 1_000;
-/// How many overdue timers are fired at once beside fresh work, and otherwise at first.
+/// Only one transaction fires at a time, so its round trips, its commit and the rest after it bound a backlog's rate.
+const BATCH: usize = 4_000;
+/// How many overdue timers are fired at once beside fresh work, and otherwise at first; and at most.
 const FEWEST: usize = 10;
+const MOST: usize = 1_000;
 /// Beside fresh work, all nodes together spend one part in so many of their time on them.
 const PACE: u32 = 6;
 /// A batch that is handled within this time may grow.
@@ -114,7 +116,7 @@ async fn catch_up(context: &Context, behind: &Notify) {
         behind.notified().await;
         while context.serves(&context.site) {
             let gently = context.is_wary();
-            batch = if gently { FEWEST } else { batch.clamp(FEWEST, BATCH) };
+            batch = if gently { FEWEST } else { batch.clamp(FEWEST, MOST) };
             let (fired, firing) = governor.in_background(fire(context, batch)).await;
             let started = Instant::now();
             match fired {

@@ -62,25 +62,25 @@ impl Inventory {
         (way != KEYED || self.slots.contains_key(&lane.base())).then_some((queue, way))
     }
 
-    /// Moves the cursor of a lane, if this node reads it, and returns the lane's queue.
-    pub(super) fn set_cursor(&mut self, Cursor { lane, from }: Cursor) -> Option<usize> {
-        let (queue, way) = self.reader_of(lane)?;
+    /// Moves the cursor of a lane, and returns whether this node reads it.
+    pub(super) fn set_cursor(&mut self, Cursor { lane, from }: Cursor) -> bool {
+        let Some((queue, way)) = self.reader_of(lane) else { return false };
         let cursors = &mut self.queues[queue].unread[way].cursors;
         match from {
             Cursor::END => cursors.remove(&(lane.bucket(), lane)),
             _ => cursors.insert((lane.bucket(), lane), from),
         };
-        Some(queue)
+        true
     }
 
-    pub(super) fn lower(&mut self, lane: Lane, seq: i64) -> Option<usize> {
+    pub(super) fn lower(&mut self, lane: Lane, seq: i64) -> bool {
         self.set_cursor(Cursor { lane, from: self.cursor(lane).from.min(seq) })
     }
 
     /// Sets a cursor back, and distrusts what the present call says of its lane.
     pub(super) fn rewind(&mut self, lane: Lane, seq: i64) {
         self.check_holds |= lane.is_key();
-        if self.lower(lane, seq).is_some() {
+        if self.lower(lane, seq) {
             self.rewound.insert(lane);
         }
     }

@@ -67,11 +67,11 @@ impl Inventory {
                 self.queues[queue].has_newcomer |= !self.queues[queue].is_behind(tenant);
                 self.warm_up(queue, tenant, now);
             }
-            progress |= self.lower(news.lane, news.from).is_some();
+            progress |= self.lower(news.lane, news.from);
         }
         for moved in page.cursors {
             if !self.is_rewound(moved.lane) && self.cursor(moved.lane) != moved {
-                progress |= self.set_cursor(moved).is_some();
+                progress |= self.set_cursor(moved);
             }
         }
         let share = self.share();

@@ -27,7 +27,8 @@ struct Room {
     spare: usize,
     /// What a tenant gets in one turn when room is short.
     few: usize,
-    page: usize,
+    /// The most rows in a page, while tenants share the queue.
+    page: Option<usize>,
 }
 
 impl Inventory {
@@ -64,14 +65,10 @@ impl Inventory {
             return Room::default();
         }
         let (window, shared) = (queue.windows(share)[way], queue.is_shared());
-        let page = match shared {
-            true if queue.has_newcomer || queue.has_calm_tenant() => SHARED_PAGE,
-            true => window,
-            false => usize::MAX,
-        };
-        let worthwhile = |room: usize| {
-            if room >= page.min(window / 4) || (any && queue.is_starved()) { room } else { 0 }
-        };
+        let page =
+            shared.then(|| if queue.has_newcomer || queue.has_calm_tenant() { SHARED_PAGE } else { window });
+        let least = page.unwrap_or(window).min(window / 4);
+        let worthwhile = |room: usize| if room >= least || (any && queue.is_starved()) { room } else { 0 };
         // Resumed keys are left out, or those of a busy tenant could take the spare room too.
         let read = queue.in_window(way).saturating_sub(if way == KEYED { queue.resumed } else { 0 });
         Room {
@@ -129,7 +126,8 @@ impl Inventory {
         let turns = Vec::from_iter(queue.unread[way].tenants().filter(may_read).filter(has_lanes).take(most));
 
         let among = if turns.is_empty() { queue.warm.len().max(1) } else { turns.len() };
-        let part = room.free.div_ceil(among).min((room.page / among).max(room.few));
+        let part = room.free.div_ceil(among);
+        let part = room.page.map_or(part, |page| part.min((page / among).max(room.few)));
         let warm = queue.warm.iter().map(|(tenant, _)| *tenant).filter(|tenant| !turns.contains(tenant));
         for tenant in turns.iter().copied().chain(warm.filter(may_read)) {
             let limit = if is_hungry(tenant) { part.max(room.few) } else { part };
@@ -141,7 +139,7 @@ impl Inventory {
                 continue;
             }
             let (all, mut behind) = (lanes.len(), lanes.iter().filter(|c| c.from != Cursor::END).count());
-            if room.page < usize::MAX && behind > limit {
+            if room.page.is_some() && behind > limit {
                 // Each lane gives at least one row, so only the oldest are read.
                 lanes.sort_by_key(|cursor| cursor.from);
                 lanes.drain(limit..behind);
