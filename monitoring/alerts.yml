@@ -101,7 +101,7 @@ groups:
           severity: warning
           fault: "11006"
         annotations:
-          summary: "A step ended, but its message had been purged, recovered or committed already. Nothing was written."
+          summary: "A step ended, but its message had been purged, recovered or committed already, or a failover may have undone the step before it. Nothing was written."
           description: "Nothing, unless it keeps happening: then look for nodes that pause for longer than their timeout."
       - alert: PostroadTransactionAborted
         expr: sum by (job) (increase(postroad_fault_transaction_aborted_total[15m])) > 0 or sum by (job) (postroad_fault_transaction_aborted_total unless postroad_fault_transaction_aborted_total offset 15m) > 0

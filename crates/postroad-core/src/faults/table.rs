@@ -43,7 +43,7 @@ faults! {
             "A stored message cannot be read as the type that its handler takes."
             "Read it with `postroad dlq show ID`. Deploy a type that reads it or mend it with `postroad dlq edit`, and replay it; or purge it."
         11006 CLAIM_LOST "claim-lost" "claim_lost" Warning Refuse Infrastructure
-            "A step ended, but its message had been purged, recovered or committed already. Nothing was written."
+            "A step ended, but its message had been purged, recovered or committed already, or a failover may have undone the step before it. Nothing was written."
             "Nothing, unless it keeps happening: then look for nodes that pause for longer than their timeout."
         11007 CONFLICT "conflict" "conflict" Info Retry Code
             "A transaction met a deadlock, a serialization failure or a long lock. A step runs again at once, up to 10 times, before that costs an attempt."

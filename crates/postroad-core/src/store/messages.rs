@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, EventWork, Lease, Passage};
+use super::{Changes, Era, EventWork, Lease, Passage};
 use crate::groups::{Membership, Score};
 use crate::ledger::Line;
 use crate::{CorrelationId, Lane, Letter, MessageId, NodeId, Result, Timestamp, limits};
@@ -116,6 +116,9 @@ pub struct Keyed {
     pub home: Lane,
     /// The lease on the key's slot.
     pub lease: Lease,
+    /// The [era](super::Page::era) in which it was found to be its key's next. In another, the steps before it may
+    /// have been undone, and the fence refuses it unless it is plainly first.
+    pub era: Option<Era>,
 }
 
 impl Receipt {

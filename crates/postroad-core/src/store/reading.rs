@@ -65,11 +65,16 @@ pub struct Claim {
     pub limit: usize,
 }
 
+/// A time in which a store has lost no commit. A restart or a failover begins another.
+pub type Era = std::num::NonZeroI64;
+
 #[derive(Debug, Default)]
 pub struct Page {
     pub mark: String,
     pub now: Timestamp,
-    /// The store may have lost commits or been replaced, so no cursor can be trusted.
+    /// Present if the store can lose commits while its nodes run.
+    pub era: Option<Era>,
+    /// The era has changed since the mark, so no cursor can be trusted.
     pub reset: bool,
     /// For each lane with new messages since the mark, the lowest of them. A lane that the scan finds may be
     /// here twice.

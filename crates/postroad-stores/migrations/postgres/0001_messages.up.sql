@@ -155,6 +155,12 @@ create table postroad.leases (
 
 -- Reading ---------------------------------------------------------------------------------------------------
 
+-- A failover or a crash changes it. Commits may have been lost then, and their transaction ids be used again.
+create function postroad.era() returns bigint language sql stable as $$
+    select (date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint
+         + coalesce((date_part('epoch', pg_stat_get_bgwriter_stat_reset_time()) * 1e6)::bigint, 0)
+$$;
+
 -- The fence finds a message by its `hint`, which spares it the index.
 create view postroad.hinted as select *, ctid as hint from postroad.messages;
 
@@ -245,15 +251,13 @@ set plan_cache_mode = force_generic_plan set enable_hashjoin = off set enable_me
 as $$
 #variable_conflict use_column
 declare
-    -- Transaction ids may be used again after a failover or a crash, each of which changes one of these.
-    server text := concat(extract(epoch from pg_postmaster_start_time()), '+',
-                          extract(epoch from pg_stat_get_bgwriter_stat_reset_time()));
+    era text := postroad.era();
     present pg_snapshot := pg_current_snapshot();
     before pg_snapshot;
     news record;
     at integer;
 begin
-    if split_part(since, '/', 1) = server then
+    if split_part(since, '/', 1) = era then
         before := split_part(since, '/', 2)::pg_snapshot;
         kind := 2;
         for news in
@@ -309,7 +313,7 @@ begin
         return next;
     end loop;
     kind := 3;
-    queue := server || '/' || present;
+    queue := era || '/' || present;
     sent_at := postroad.now();
     seq := (select c.edition from postroad.orders c where c.id = 1);
     return next;
@@ -327,7 +331,8 @@ end $$;
 
 -- The fence: the last statement of a step. It raises an error unless the node still holds everything.
 create function postroad.finish(
-    me bigint, lanes bigint[], seqs bigint[], ids uuid[], slots bigint[], epochs bigint[], hints tid[] default null
+    me bigint, lanes bigint[], seqs bigint[], ids uuid[], slots bigint[], epochs bigint[],
+    eras bigint[] default null, hints tid[] default null
 ) returns void language plpgsql volatile
 set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bitmapscan = off
 set enable_hashjoin = off set enable_mergejoin = off set jit = off
@@ -344,6 +349,20 @@ begin
         get diagnostics matched = row_count;
         if matched <> cardinality(slots) then
             raise exception 'a lease has passed to another node' using errcode = 'PR002';
+        end if;
+        -- A key's earlier steps may have been undone since these were read. One that has a hold is not searched.
+        if postroad.era() <> any (eras) then
+            perform from unnest(lanes, seqs) as w (lane, seq), lateral (
+                select key_lane from postroad.messages
+                where lane = w.lane and seq = w.seq and key_lane is not null offset 0
+            ) m
+            where exists (select from postroad.holds h where h.lane = m.key_lane offset 0) or exists (
+                select from postroad.messages e
+                where e.lane = w.lane and e.seq < w.seq and e.key_lane = m.key_lane and e.seq <> all (seqs)
+            ) limit 1;
+            if found then
+                raise exception 'a message may no longer be the first of its key' using errcode = 'PR001';
+            end if;
         end if;
     end if;
     delete from postroad.messages
@@ -364,14 +383,15 @@ end $$;
 -- The fence of a step that has its own transaction and one message. It is cheaper, since a CALL is not planned
 -- and there are no arrays. With `checked`, it begins with `check_step`. It leaves errors to that and `finish`.
 create procedure postroad.finish_one(
-    checked boolean, me bigint, p_lane bigint, p_seq bigint, p_id uuid, p_slot bigint, p_epoch bigint
+    checked boolean, me bigint, p_lane bigint, p_seq bigint, p_id uuid, p_slot bigint, p_epoch bigint, p_era bigint
 ) language plpgsql set enable_seqscan = off as $$
 begin
     if checked and current_setting('postroad_step.open', true) is distinct from 'on' then
         perform postroad.check_step();
     end if;
     if p_slot is not null then
-        perform from postroad.leases where id = p_slot and epoch = p_epoch for key share;
+        perform from postroad.leases
+        where id = p_slot and epoch = p_epoch and (p_era is null or p_era = postroad.era()) for key share;
     end if;
     if p_slot is null or found then
         delete from postroad.messages
@@ -379,7 +399,7 @@ begin
         if found then return; end if;
     end if;
     perform postroad.finish(me, array[p_lane], array[p_seq], array[p_id],
-                            array_remove(array[p_slot], null), array_remove(array[p_epoch], null));
+                            array_remove(array[p_slot], null), array_remove(array[p_epoch], null), array[p_era]);
 end $$;
 
 -- Sending from SQL ------------------------------------------------------------------------------------------
@@ -520,7 +540,8 @@ begin
     if v -> 'removed' <> '[]' then
         -- Whoever evicts the node then ends this transaction too, and so frees its locks.
         perform set_config('application_name', concat('postroad:', v ->> 'node', ':statement'), true);
-        perform postroad.finish((v ->> 'node')::bigint, r.lanes, r.seqs, r.ids, h.slots, h.epochs) from (
+        perform postroad.finish((v ->> 'node')::bigint, r.lanes, r.seqs, r.ids, h.slots, h.epochs,
+                                translate(v ->> 'eras', '[]', '{}')::bigint[]) from (
             select array_agg(lane) as lanes, array_agg(seq) as seqs, array_agg(id) as ids
             from jsonb_to_recordset(v -> 'removed') as x (lane bigint, seq bigint, id uuid)
         ) r, (

@@ -197,8 +197,9 @@ impl Driver for Postgres {
         for lane in page.messages.chunk_by_mut(|a, b| a.lane == b.lane) {
             lane.sort_unstable_by_key(|message| message.seq);
         }
-        let server = |mark: &str| mark.split('/').next().map(str::to_owned);
-        page.reset = read.since.as_deref().is_some_and(|since| server(since) != server(&page.mark));
+        let era = |mark: &str| mark.split_once('/')?.0.parse().ok();
+        page.era = era(&page.mark);
+        page.reset = read.since.as_deref().is_some_and(|since| era(since) != page.era);
         advance_followed(&mut page, read);
         Ok(page)
     }

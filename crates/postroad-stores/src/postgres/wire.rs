@@ -170,9 +170,9 @@ impl PgHasArrayType for Time {
 }
 
 pub(super) const CHECK_STEP: &str = "postroad.check_step()";
-pub(super) const FENCE: &str = "postroad.finish($1, $2, $3, $4, $5, $6, $7)";
+pub(super) const FENCE: &str = "postroad.finish($1, $2, $3, $4, $5, $6, $7, $8)";
 
-pub(super) fn fence_arguments(Fence { node, removed, leases }: &Fence) -> Result<PgArguments> {
+pub(super) fn fence_arguments(fence @ Fence { node, removed, leases }: &Fence) -> Result<PgArguments> {
     let mut all = arguments(&[
         (*node).into(),
         Param::Ints(removed.iter().map(|receipt| receipt.lane.0).collect()),
@@ -180,6 +180,7 @@ pub(super) fn fence_arguments(Fence { node, removed, leases }: &Fence) -> Result
         Param::Ids(removed.iter().map(|receipt| receipt.id).collect()),
         Param::Ints(leases.iter().map(|lease| lease.slot.0).collect()),
         Param::Ints(leases.iter().map(|lease| lease.epoch).collect()),
+        Param::Ints(fence.eras()),
     ])?;
     all.add(Vec::from_iter(removed.iter().map(|receipt| Tid(receipt.hint)))).map_err(unsendable)?;
     Ok(all)
@@ -190,11 +191,12 @@ pub(super) fn fence_arguments(Fence { node, removed, leases }: &Fence) -> Result
 pub(super) fn fence_text(fence: &Fence, checked: bool) -> Option<String> {
     let node = fence.node;
     match (&fence.removed[..], &fence.leases[..]) {
-        ([Receipt { lane, seq, id, .. }], leases @ ([] | [_])) => {
+        ([Receipt { lane, seq, id, keyed, .. }], leases @ ([] | [_])) => {
+            let era = keyed.and_then(|keyed| keyed.era).map_or("null".into(), |era| format!("'{era}'"));
             let lease = leases.first().map(|lease| format!("'{}', '{}'", lease.slot.0, lease.epoch));
             let (lane, lease) = (lane.0, lease.as_deref().unwrap_or("null, null"));
             Some(format!(
-                "call postroad.finish_one('{checked}', '{node}', '{lane}', '{seq}', '{id}', {lease})"
+                "call postroad.finish_one('{checked}', '{node}', '{lane}', '{seq}', '{id}', {lease}, {era})"
             ))
         }
         ([], leases) => {

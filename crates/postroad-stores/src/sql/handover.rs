@@ -11,8 +11,8 @@ use super::{Fence, split_body};
 use crate::copies::published_names;
 
 pub(super) fn written(node: NodeId, step: &Effects) -> Result<String> {
-    let Fence { removed, leases, .. } =
-        Fence::new(node, step.outcomes.iter().map(|(receipt, _)| *receipt).collect(), step.leases());
+    let fence @ Fence { removed, leases, .. } =
+        &Fence::new(node, step.outcomes.iter().map(|(receipt, _)| *receipt).collect(), step.leases());
     let reply = |reply @ Reply { request, body, .. }: &Reply| {
         let (body, error) = (body.as_deref().ok().map(hex), body.as_ref().err());
         json!({ "id": request, "keep": micros(reply.retention()), "body": body, "error": error })
@@ -29,6 +29,7 @@ pub(super) fn written(node: NodeId, step: &Effects) -> Result<String> {
         "node": node.0,
         "removed": Value::from_iter(removed.iter().map(|it| json!({ "lane": it.lane, "seq": it.seq, "id": it.id }))),
         "leases": Value::from_iter(leases.iter().map(|it| json!({ "slot": it.slot, "epoch": it.epoch }))),
+        "eras": fence.eras(),
         "cancels": step.cancels,
         "letters": step.letters.iter().map(letter).collect::<Result<Value>>()?,
         "replies": Value::from_iter(step.replies.iter().map(reply)),

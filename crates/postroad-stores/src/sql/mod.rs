@@ -213,6 +213,14 @@ impl Fence {
         Self { node, removed, leases }
     }
 
+    /// Those in which its keyed messages were read.
+    pub fn eras(&self) -> Vec<i64> {
+        let eras = self.removed.iter().filter_map(|receipt| Some(receipt.keyed?.era?.get()));
+        let mut eras = Vec::from_iter(eras);
+        eras.dedup();
+        eras
+    }
+
     fn of_leases(leases: impl Iterator<Item = Lease>) -> Self {
         Self::new(NodeId(0), Vec::new(), leases)
     }

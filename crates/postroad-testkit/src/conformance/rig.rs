@@ -99,7 +99,7 @@ impl Rig {
 
     pub async fn reader(&self, node: NodeId) -> Reader<'_> {
         let leases = self.slots(&slots()).await.unwrap().into_iter().map(|s| (s.lease.slot, s.lease));
-        Reader { rig: self, node, leases: leases.collect(), mark: None, cursors: BTreeMap::new() }
+        Reader { rig: self, node, leases: leases.collect(), mark: None, era: None, cursors: BTreeMap::new() }
     }
 
     pub async fn post(&self, letters: impl IntoIterator<Item = Letter>) -> Vec<Sent> {
@@ -136,6 +136,7 @@ pub struct Reader<'a> {
     node: NodeId,
     pub leases: BTreeMap<Lane, Lease>,
     mark: Option<String>,
+    era: Option<Era>,
     cursors: BTreeMap<Lane, i64>,
 }
 
@@ -154,7 +155,7 @@ impl Reader<'_> {
             self.cursors.entry(news.lane).and_modify(|from| *from = news.from.min(*from));
         }
         self.cursors.extend(page.cursors.iter().map(|cursor| (cursor.lane, cursor.from)));
-        self.mark = Some(page.mark.clone());
+        (self.mark, self.era) = (Some(page.mark.clone()), page.era);
         Ok(page)
     }
 
@@ -181,7 +182,12 @@ impl Reader<'_> {
     pub fn receipt(&self, message: &Stored) -> Receipt {
         let keyed = message.key_lane.map(|key| {
             let slot = Lane::slot("q", key);
-            Keyed { key, home: slot.for_tenant(message.tenant.as_deref()), lease: self.leases[&slot] }
+            Keyed {
+                key,
+                home: slot.for_tenant(message.tenant.as_deref()),
+                lease: self.leases[&slot],
+                era: self.era,
+            }
         });
         message.receipt(keyed)
     }
@@ -195,7 +201,7 @@ impl Reader<'_> {
     }
 
     pub fn aside(&self, message: &Stored, needs: Option<Lane>) -> Aside {
-        let Keyed { key, home, lease } = self.receipt(message).keyed.expect("a keyed message");
+        let Keyed { key, home, lease, .. } = self.receipt(message).keyed.expect("a keyed message");
         Aside { key, home, lease, seq: message.seq, needs }
     }
 

@@ -54,7 +54,9 @@ impl Inventory {
     pub fn take_page(&mut self, page: Page, now: Instant) -> bool {
         let mut progress = !page.messages.is_empty();
         self.unscanned.retain(|_, asked| !*asked);
+        self.era = page.era;
         if page.reset {
+            self.hand_back_all();
             self.rewind_open_lanes();
             self.rescan(&self.slots.keys().copied().collect());
         }
@@ -124,7 +126,7 @@ impl Inventory {
             && !blocked
             && in_memory.as_ref().is_none_or(|key| !key.has_hold && key.followers.len() < too_hot)
         {
-            return self.admit(queue, message, Some(Keyed { key, home, lease }), now);
+            return self.admit(queue, message, Some(Keyed { key, home, lease, era: self.era }), now);
         }
         // Only a key's first message can park it: what comes before must still run.
         let needs = (!handled && !blocked && in_memory.is_none()).then(|| handler_lane(&message.address));
@@ -191,8 +193,8 @@ impl Inventory {
                 continue;
             };
             let home = slot.for_tenant(first.tenant.as_deref());
-            let (keyed, read_to) =
-                (Keyed { key: first.lane, home, lease: held.lease }, self.cursor(home).from);
+            let keyed = Keyed { key: first.lane, home, lease: held.lease, era: self.era };
+            let read_to = self.cursor(home).from;
             let busy = self.diverted.contains(&keyed.key) || self.queues[queue].keys.contains_key(&keyed.key);
             if busy
                 || self.draining

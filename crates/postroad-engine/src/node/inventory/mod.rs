@@ -7,6 +7,8 @@
 //! 3. A message that was moved aside runs only once its tenant's lane of the slot has been read past it, and
 //!    nothing of its key is in memory. So no earlier message of the key can still be in the slot.
 //!
+//! They hold within one era of the store. A step that outlasts its era is left to the fence.
+//!
 //! Steps end while a call to the store is under way, so its answer can be stale. Whatever changed since the
 //! call began is remembered until the next one begins, and the answer is checked against that.
 
@@ -23,7 +25,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad_core::store::{Aside, Receipt};
+use postroad_core::store::{Aside, Era, Receipt};
 use postroad_core::{Address, Lane, MessageId, Timestamp};
 use tokio::time::Instant;
 
@@ -102,6 +104,8 @@ pub(super) struct Inventory {
     /// Those whose types are not paused.
     routes: HashMap<Address, Arc<Route>>,
     learning: Learning,
+    /// That of the last page, and so of the cursors.
+    era: Option<Era>,
     /// Base lanes whose tenants are not all known, each with whether it was so when the present call began.
     unscanned: BTreeMap<Lane, bool>,
     slots: BTreeMap<Lane, HeldSlot>,

@@ -339,7 +339,10 @@ impl Queue {
         jobs.extend(others.take(limit - 1).map(|(_, job)| job));
         for index in 0..jobs.len() {
             let Some(key) = key_of(&jobs[index]).and_then(|key| self.keys.get_mut(&key)) else { continue };
-            while let Some(follower) = key.followers.pop_front_if(|job| joins(job)) {
+            // One that was read in a later era may be the earlier message.
+            let keyed = jobs[index].ticket.receipt.keyed;
+            let is_next = |job: &Job| job.ticket.receipt.keyed.map(|it| it.era) == keyed.map(|it| it.era);
+            while let Some(follower) = key.followers.pop_front_if(|job| is_next(job) && joins(job)) {
                 jobs.push(follower);
             }
         }

@@ -1,14 +1,16 @@
 //! Servers that crash, fail over, are restored, or run out of small numbers.
 
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
-use postroad::{Append, Bus, Node, Outgoing, faults};
+use postroad::{App, Append, Bus, Node, Outgoing, Step, faults};
 use postroad_core::store::{Outcome, Shelf};
 use postroad_testkit::conformance::*;
 use postroad_testkit::servers::{Postgres, Proxy};
-use postroad_testkit::{Kind, TestStore, eventually};
-use sqlx::Executor;
+use postroad_testkit::{Kind, TestStore, eventually, patiently};
+use sqlx::{AssertSqlSafe, Executor};
+use tokio::sync::SetOnce;
 
 use super::shop::*;
 
@@ -107,6 +109,77 @@ async fn after_a_failover_that_lost_commits_a_number_is_not_taken_for_its_old_me
     assert!(node.read(&slots(), &[], 1).await.unwrap().reset);
     node.rewind();
     assert_eq!(bodies(&node.follow(1).await), ["new"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn no_form_of_the_fence_lets_a_step_pass_one_that_a_failover_has_undone() {
+    let Some(primary) = Postgres::start() else { return };
+    let old = Db::new(&primary.database()).await;
+    let rig = Rig::at(&old.url).await;
+    let mut node = rig.member(A).await;
+    rig.post([keyed("k", "undone"), keyed("k", "next"), keyed("other", "first")]).await;
+    let standby = promoted(&primary);
+    let new = Db::existing(&standby.url(old.name()));
+    let [undone, next, other] = node.follow(9).await.try_into().unwrap();
+    node.end(&undone, Outcome::Done).await;
+
+    let (restored, done) = (Rig::at(&new.url).await, |message| node.step(message, Outcome::Done));
+    assert_eq!(refusal(restored.commit(A, &[done(&next), done(&other)]).await), "claim-lost");
+    assert_eq!(refusal(restored.begin().await.unwrap().commit(A, &[done(&next)]).await), "claim-lost");
+    let (sql, argument) = restored.statement(A, &done(&next)).unwrap();
+    let refused = sqlx::query(AssertSqlSafe(sql)).bind(argument).execute(new.postgres()).await.unwrap_err();
+    assert!(refused.to_string().contains("first of its key"), "{refused}");
+
+    // These are in order, so their handlers need not run again.
+    restored.begin().await.unwrap().commit(A, &[done(&other)]).await.unwrap();
+    restored.commit(A, &[done(&undone), done(&next)]).await.unwrap();
+    assert_eq!(restored.shelf(Shelf::Queued).await, []);
+}
+
+/// Keeps job 2 waiting.
+#[derive(Default)]
+struct Gate {
+    reached: SetOnce<()>,
+    open: SetOnce<()>,
+}
+
+impl Gate {
+    async fn job(&self, Job(n): Job, step: &mut Step) -> postroad::Result {
+        if n == 2 {
+            let _ = self.reached.set(());
+            self.open.wait().await;
+        }
+        record(n, step).await
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_key_stays_in_order_through_a_failover_that_undoes_its_last_step() {
+    let Some(primary) = Postgres::start() else { return };
+    let (old, proxy) = (Db::new(&primary.database()).await, Proxy::start(primary.port()));
+    let (gate, job) = (Arc::new(Gate::default()), |n| Outgoing::new(&Job(n)).key("k"));
+    let app = App::new("shop").handle_with(gate.clone(), Gate::job).concurrency("q", 4);
+    let node = app.heartbeat(QUICK_BEAT, DAY).start(proxy.url(&old.url)).await.unwrap();
+    node.bus().send(job(0)).await.unwrap();
+    old.until("exists (select from effects)").await;
+    node.bus().store().set_paused("q", true).await.unwrap();
+    node.bus().send_all([job(1), job(2)]).await.unwrap();
+    let standby = promoted(&primary);
+    let new = Db::existing(&standby.url(old.name()));
+    for db in [&old, &new] {
+        db.sql("update postroad.queues set paused = false").await;
+    }
+    patiently(gate.reached.wait()).await;
+
+    proxy.retarget(standby.port());
+    proxy.cut();
+    // By then the node has read job 1 again.
+    new.bus().await.send(Job(9)).await.unwrap();
+    new.until("exists (select from effects where n = 9)").await;
+    gate.open.set(()).unwrap();
+    new.until("not exists (select from postroad.messages)").await;
+    assert_eq!(new.sql("select n from effects where attempt = 1 order by position").await, "0,9,1,2");
+    assert_eq!(seen(&node, faults::CLAIM_LOST), 1);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -92,7 +92,7 @@ impl Model {
             let keyed = message.key_lane.map(|key| {
                 let slot = Lane::slot("q", key);
                 let lease = *leases.iter().find(|lease| lease.slot == slot).unwrap();
-                Keyed { key, home: slot.for_tenant(message.tenant.as_deref()), lease }
+                Keyed { key, home: slot.for_tenant(message.tenant.as_deref()), lease, era: None }
             });
             let receipt = message.receipt(keyed);
             self.held.retain(|(holder, _, old)| (*holder, old.seq) != (node, receipt.seq));
@@ -210,7 +210,7 @@ impl Model {
         if let Some((_, message, receipt)) =
             in_slots.min_by_key(|(_, it, _)| it.seq).cloned().filter(|_| self.one_in(2))
         {
-            let Keyed { key, home, lease } = receipt.keyed.unwrap();
+            let Keyed { key, home, lease, .. } = receipt.keyed.unwrap();
             let aside =
                 Aside { key, home, lease, seq: message.seq, needs: self.one_in(5).then(|| open("n")) };
             self.held.retain(|(_, _, held)| *held != receipt);
