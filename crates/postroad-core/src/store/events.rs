@@ -109,6 +109,8 @@ pub struct Tip {
     pub more: bool,
     /// Differs after any change to a reader's record.
     pub orders: i64,
+    /// In another, the same positions may be those of other events.
+    pub era: Option<super::Era>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -130,8 +132,8 @@ pub struct Tail {
 pub enum ReaderLock {
     /// Shared, in a transaction that is not the reader's own.
     Inline,
-    /// Shared. The transaction is ended if it sits idle for this long.
-    Batch(Duration),
+    /// Shared. The transaction is ended if it sits idle for this long. It is a conflict if the store's era is not the given one.
+    Batch(Duration, Option<super::Era>),
     /// It waits only a moment for the others, and is ended alike. It is the first call of its transaction.
     Alone(Duration),
 }

@@ -54,14 +54,14 @@ pub(super) async fn blame(mut lazy: Lazy, failed: Failed) -> Setback {
 }
 
 impl Worker {
-    /// A transaction that opens only if the record and the checkpoint are as this worker knows them.
+    /// A transaction that opens only if the era, the record and the checkpoint are as this worker knows them.
     pub fn begin(&self, shard: usize, rebuild: Option<i64>) -> Lazy {
         let (context, definition) = (self.context.clone(), self.definition.clone());
         let known = (self.state.record.clone(), Some(self.state.checkpoints[shard].clone()));
+        let lock = ReaderLock::Batch(definition.timeout.saturating_add(IDLE), self.era);
         let opening = async move {
             let (mut transaction, name) = (records::begin(&context).await?, &definition.name);
             let checked = async {
-                let lock = ReaderLock::Batch(definition.timeout.saturating_add(IDLE));
                 let state = records::parse(name, &transaction.lock_reader(name, lock).await?)?;
                 if state.is_none_or(|state| (state.record, state.checkpoints.get(shard).cloned()) != known) {
                     return Err(records::changed(name));

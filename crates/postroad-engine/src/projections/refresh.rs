@@ -54,7 +54,7 @@ impl Worker {
             // Not its own lock, since an operator would wait for that as long as a refresh takes.
             let (mut transaction, idle) =
                 (records::begin(&context).await?, definition.timeout.saturating_add(IDLE));
-            transaction.lock_reader(&format!("{}#", definition.name), ReaderLock::Batch(idle)).await?;
+            transaction.lock_reader(&format!("{}#", definition.name), ReaderLock::Batch(idle, None)).await?;
             Ok(transaction)
         };
         let (mut lazy, mut output) = (maybe_done(opening.boxed()), Output::default());

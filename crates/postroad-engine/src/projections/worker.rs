@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use postroad_core::readers::{ReaderKind, ReaderState};
+use postroad_core::store::Era;
 use postroad_core::{Result, Timestamp, after};
 use tokio::time::Instant;
 
@@ -30,6 +31,8 @@ pub(super) struct Worker {
     pub state: ReaderState,
     /// By shard, and by whether it is a rebuild's.
     pub lanes: BTreeMap<(usize, bool), Lane>,
+    /// The one in which the lanes' events were read.
+    pub era: Option<Era>,
     /// Its failures in a row at the work that has no lane, and when it may try again.
     pub setback: Option<(u32, Instant)>,
     /// The store's time when the state was read, and this node's.
@@ -48,9 +51,9 @@ impl Worker {
         lease: Option<Lease>,
     ) -> Result<Self> {
         let state = definition.declare(&context, false).await?;
-        let (lanes, setback, orders, taken) = Default::default();
+        let (lanes, era, setback, orders, taken) = Default::default();
         let (definition, read) = (definition.clone(), (Timestamp::default(), Instant::now()));
-        Ok(Self { context, definition, lease, index, state, lanes, setback, read, orders, taken })
+        Ok(Self { context, definition, lease, index, state, lanes, era, setback, read, orders, taken })
     }
 
     pub fn now(&self) -> Timestamp {
@@ -101,6 +104,9 @@ impl Worker {
 
     async fn work(&mut self) -> Result<bool> {
         let tip = self.context.tip().await?;
+        if std::mem::replace(&mut self.era, tip.era) != tip.era {
+            self.lanes.clear();
+        }
         if self.orders != Some(tip.orders) || self.read.1.elapsed() > TRUSTED || self.watches_others() {
             self.reload().await?;
             self.orders = Some(tip.orders);

@@ -105,12 +105,10 @@ set plan_cache_mode = force_generic_plan set enable_seqscan = off set enable_bit
 set enable_hashjoin = off set enable_mergejoin = off set jit = off
 as $$
 declare
-    -- Transaction ids may be used again after a failover or a crash, each of which changes one of these.
-    server text := concat(extract(epoch from pg_postmaster_start_time()), '+',
-                          extract(epoch from pg_stat_get_bgwriter_stat_reset_time()));
+    era text := postroad.era();
     seen pg_snapshot;
 begin
-    if split_part(mark, '/', 1) = server then
+    if split_part(mark, '/', 1) = era then
         seen := split_part(mark, '/', 2)::pg_snapshot;
     end if;
     select pg_current_snapshot(), postroad.unplaced(seen, low) into seen, low;
@@ -127,7 +125,7 @@ begin
         )
         select pg_current_snapshot(), case when count(*) = most then max(seq) end into seen, low from picked;
     end if;
-    mark := concat(server, '/', seen);
+    mark := concat(era, '/', seen);
     head := postroad.head();
     orders := (select coalesce(sum(version), 0) from postroad.readers where part = -1);
 end $$;

@@ -97,7 +97,11 @@ impl Events for Memory {
     async fn place_events(&self) -> Result<Tip> {
         self.call(|tables| {
             let records = tables.events.readers.values().filter(|row| row.part == RECORD);
-            Ok(Tip { head: tables.events.head, more: false, orders: records.map(|row| row.version).sum() })
+            Ok(Tip {
+                head: tables.events.head,
+                orders: records.map(|row| row.version).sum(),
+                ..Tip::default()
+            })
         })
         .await
     }

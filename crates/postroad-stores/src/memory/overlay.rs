@@ -169,7 +169,7 @@ impl EventWork for MemoryTransaction {
         match lock {
             ReaderLock::Inline => self.hold_reader(name, 1).await?,
             ReaderLock::Alone(_) => self.hold_reader(name, SHARERS).await?,
-            ReaderLock::Batch(_) => {}
+            ReaderLock::Batch(..) => {}
         }
         let rows = self.store.call(|tables| Ok(tables.events.rows_of(name))).await?;
         let seen = &mut self.overlay.seen_readers;

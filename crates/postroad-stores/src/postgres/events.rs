@@ -19,10 +19,11 @@ impl Sequencer {
     pub async fn place(&self, pool: &Arc<Pool>) -> Result<Tip> {
         let (mark, low) = lock(&self.0).clone();
         let sql = "select * from postroad.place($1, $2, $3)";
-        let (mark, low, head, orders): (_, Option<i64>, _, _) =
+        let (mark, low, head, orders): (Option<String>, Option<i64>, _, _) =
             pool.query(sql, params![mark.as_deref(), low, PLACED_AT_ONCE]).await?.pop().unwrap_or_default();
+        let era = mark.as_deref().and_then(super::wire::era);
         *lock(&self.0) = (mark, low);
-        Ok(Tip { head, more: low.is_some(), orders })
+        Ok(Tip { head, more: low.is_some(), orders, era })
     }
 }
 

@@ -197,9 +197,8 @@ impl Driver for Postgres {
         for lane in page.messages.chunk_by_mut(|a, b| a.lane == b.lane) {
             lane.sort_unstable_by_key(|message| message.seq);
         }
-        let era = |mark: &str| mark.split_once('/')?.0.parse().ok();
-        page.era = era(&page.mark);
-        page.reset = read.since.as_deref().is_some_and(|since| era(since) != page.era);
+        page.era = wire::era(&page.mark);
+        page.reset = read.since.as_deref().is_some_and(|since| wire::era(since) != page.era);
         advance_followed(&mut page, read);
         Ok(page)
     }

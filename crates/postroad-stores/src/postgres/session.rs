@@ -244,7 +244,7 @@ impl Session for PgSession<'_> {
     async fn lock_reader(&mut self, name: &str, lock: ReaderLock) -> Result<()> {
         let idle = match lock {
             ReaderLock::Inline => None,
-            ReaderLock::Batch(idle) | ReaderLock::Alone(idle) => {
+            ReaderLock::Batch(idle, _) | ReaderLock::Alone(idle) => {
                 Some(idle.as_millis().try_into().unwrap_or(i64::MAX))
             }
         };
@@ -253,7 +253,13 @@ impl Session for PgSession<'_> {
             // It must see what those whom it waits for have written, whatever the database's default.
             self.script("set transaction isolation level read committed").await?;
         }
-        self.run("select postroad.lock_reader($1, $2, $3)", params![name, alone, idle]).await.map(drop)
+        let sql = "select postroad.era() from postroad.lock_reader($1, $2, $3)";
+        let present: i64 = (self as &mut dyn Session).one(sql, params![name, alone, idle]).await?;
+        match lock {
+            ReaderLock::Batch(_, Some(era)) if era.get() != present => Err(faults::CONFLICT
+                .error(format!("the database has restarted or failed over since {name:?} read its events"))),
+            _ => Ok(()),
+        }
     }
 
     async fn shadow(&mut self, act: Shadow, id: i64, tables: &[String]) -> Result<()> {

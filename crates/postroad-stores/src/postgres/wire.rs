@@ -1,6 +1,6 @@
 //! Values to and from PostgreSQL's binary format.
 
-use postroad_core::store::{Cursor, Hint, Lease, Page, Receipt, Stored};
+use postroad_core::store::{Cursor, Era, Hint, Lease, Page, Receipt, Stored};
 use postroad_core::{Lane, MessageId, Result, Timestamp, faults};
 use sqlx::encode::IsNull;
 use sqlx::error::BoxDynError;
@@ -213,6 +213,11 @@ pub(super) fn fence_text(fence: &Fence, checked: bool) -> Option<String> {
 
 pub(super) fn select(call: &str, checked: bool) -> String {
     if checked { format!("select {CHECK_STEP}, {call}") } else { format!("select {call}") }
+}
+
+/// That of a mark from the function `read` or `place`.
+pub(super) fn era(mark: &str) -> Option<Era> {
+    mark.split_once('/')?.0.parse().ok()
 }
 
 /// Takes in a row of the function `read`.

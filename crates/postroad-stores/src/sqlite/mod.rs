@@ -198,7 +198,7 @@ impl Driver for Sqlite {
             DIALECT.head
         );
         let (head, orders) = session.one(&sql, &[]).await?;
-        session.finish(None).await.map(|()| Tip { head, more: false, orders })
+        session.finish(None).await.map(|()| Tip { head, more: false, orders, era: None })
     }
 
     fn line(self: Arc<Self>) -> Arc<dyn Driver> {

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postroad::{App, Append, Bus, Node, Outgoing, Step, faults};
+use postroad::{App, Append, Bus, Event, Fold, Node, Outgoing, Projection, Step, faults};
 use postroad_core::store::{Outcome, Shelf};
 use postroad_testkit::conformance::*;
 use postroad_testkit::servers::{Postgres, Proxy};
@@ -144,12 +144,23 @@ struct Gate {
 }
 
 impl Gate {
-    async fn job(&self, Job(n): Job, step: &mut Step) -> postroad::Result {
+    async fn pass(&self, n: i64) {
         if n == 2 {
             let _ = self.reached.set(());
             self.open.wait().await;
         }
+    }
+
+    async fn job(&self, Job(n): Job, step: &mut Step) -> postroad::Result {
+        self.pass(n).await;
         record(n, step).await
+    }
+
+    async fn event(&self, Job(n): Job, _: &Event, mut fold: Fold<'_>) -> postroad::Result {
+        self.pass(n).await;
+        let insert = sqlx::query("insert into effects (n) values ($1)").bind(n);
+        insert.execute(fold.tx::<sqlx::Postgres>().await?).await?;
+        Ok(())
     }
 }
 
@@ -180,6 +191,31 @@ async fn a_key_stays_in_order_through_a_failover_that_undoes_its_last_step() {
     new.until("not exists (select from postroad.messages)").await;
     assert_eq!(new.sql("select n from effects where attempt = 1 order by position").await, "0,9,1,2");
     assert_eq!(seen(&node, faults::CLAIM_LOST), 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_projection_applies_no_event_that_a_failover_has_lost() {
+    let Some(primary) = Postgres::start() else { return };
+    let (old, proxy) = (Db::new(&primary.database()).await, Proxy::start(primary.port()));
+    let (gate, event) = (Arc::new(Gate::default()), |n| Append::to("stream").event(Job(n)));
+    let app =
+        App::new("shop").projection(Projection::new("jobs").table("effects").on_with(&gate, Gate::event));
+    let node = app.heartbeat(QUICK_BEAT, DAY).start(proxy.url(&old.url)).await.unwrap();
+    node.bus().append(event(0)).await.unwrap();
+    old.until("exists (select from effects)").await;
+    let standby = promoted(&primary);
+    let new = Db::existing(&standby.url(old.name()));
+    node.bus().append(event(2)).await.unwrap();
+    patiently(gate.reached.wait()).await;
+
+    proxy.retarget(standby.port());
+    proxy.cut();
+    eventually("the store is back", async || node.bus().store().now().await.is_ok()).await;
+    // It gets the position that the lost one had.
+    node.bus().append(event(9)).await.unwrap();
+    gate.open.set(()).unwrap();
+    new.until("(select count(*) from effects) > 1").await;
+    assert_eq!(new.sql("select n from effects order by position").await, "0,9");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
