@@ -74,7 +74,10 @@ async fn an_operator_pins_an_agent_and_drains_a_node(store: TestStore) {
         start(crew.quick("off").mode(Mode::AgentsOff), &store).await,
     ];
     crew.spreads("a1 b1").await;
-    eventually("it has told its name", async || postroad(&store, "nodes").await.out.contains(" off ")).await;
+    eventually("it has told its name", async || {
+        postroad(&store, "nodes --json").await.objects().iter().any(|node| node["name"] == "off")
+    })
+    .await;
     postroad(&store, "agents pin crew://0 nobody").await.ended(1, "no node has the id or the name");
     postroad(&store, "agents pin crew://0 off").await.ended(1, "runs no agents");
     for uri in ["crew://0", "crew://1"] {

@@ -57,6 +57,8 @@ async fn a_paused_queue_takes_sends_and_waits_until_it_is_resumed(store: TestSto
     send(&store, "job --queue shop", "{}").await.ended(0, "");
     postroad(&store, "queues pause shop").await.ended(0, &format!("paused queue \"shop\" in {}", store.url));
     let node = App::new("shop").handle(work).start(&store.url).await.unwrap();
+    // It is idle once it knows of the pause. Until then, news of a message makes it claim that for a moment.
+    node.until_idle().await.unwrap();
     send(&store, "job --queue shop", "{}").await.ended(0, "");
     node.until_idle().await.unwrap();
     let paused = status(&store).await;
