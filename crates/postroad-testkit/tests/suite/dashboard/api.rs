@@ -101,9 +101,16 @@ async fn a_queue_or_one_type_is_paused_and_its_history_is_traced(store: TestStor
             json!([queue["paused"], queue["paused_types"], queue["history_seconds"]]),
             json!([n == 1, what.get("type").map(|name| vec![name]), 7200])
         );
-        assert_eq!(site.get(&format!("why?id={id}")).await["reasons"][0]["state"], state);
+        // The read that tells the node of the pause may claim it, and the node then hands it back.
+        eventually(state, async || site.get(&format!("why?id={id}")).await["reasons"][0]["state"] == state)
+            .await;
         assert_eq!(each(&site.list("peek?queue=lab").await, "/id"), json!([id]));
-        site.page(&format!("message?id={id}")).await.is(200, "ready");
+        eventually("its page says that it is ready", async || {
+            let page = site.page(&format!("message?id={id}")).await;
+            page.is(200, "");
+            page.text.contains("ready")
+        })
+        .await;
         site.post("queues/resume", what).await;
         eventually("both steps are on record", async || {
             each(site.get(&format!("trace?id={id}")).await["nodes"].as_array().unwrap(), "/state")
