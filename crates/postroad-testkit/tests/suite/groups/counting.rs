@@ -66,7 +66,10 @@ async fn one_message_comes_when_every_member_has_ended_in_whatever_way(store: Te
     replay(bus).await;
     node.until_idle().await.unwrap();
     assert_eq!((ends.all().len(), counts(bus).await), (1, [7, 3, 1, 3]));
-    assert_eq!(bus.metrics().get("postroad_groups_ended_total"), Some(1));
+    // It is counted after the commit that lets the last message go.
+    let ended = || bus.metrics().get("postroad_groups_ended_total");
+    eventually("its end is counted", async || ended() > Some(0)).await;
+    assert_eq!(ended(), Some(1));
     assert_eq!(bus.group("G").progress().await.unwrap(), None);
 }
 
