@@ -139,7 +139,9 @@ async fn agents_that_no_node_runs_are_reported_until_one_does(store: TestStore) 
     host.shutdown().await.unwrap();
     doctor(&store, "").await.only(&[]);
 
-    let node = impatient(crew.app("b").mode(Mode::AgentsOff)).start(&store.url).await.unwrap();
+    // The doctor watches for twice the timeout. With a shorter one, it would take a stall for this node's death.
+    let app = crew.app("b").mode(Mode::AgentsOff).heartbeat(BEAT, Duration::from_secs(6));
+    let node = app.start(&store.url).await.unwrap();
     reports(node.bus(), faults::AGENTS_UNASSIGNED).await;
     let words = ["app crew", "2 agents", "crew://0", "no node of the app runs agents"];
     doctor(&store, "").await.only(&[faults::AGENTS_UNASSIGNED]).found(faults::AGENTS_UNASSIGNED, &words);
