@@ -71,7 +71,9 @@ async fn each_kind_of_change_is_told(rig: Rig) {
         (Value::from(change(10).old.clone()), row(10)),
         (json!({ "a": "a", "b": 1 }), json!({ "a": "a", "b": 2 }))
     );
-    assert_eq!(rig.bus.metrics().get("postroad_changes_captured_total"), Some(14));
+    let captured = || rig.bus.metrics().get("postroad_changes_captured_total");
+    eventually("all are counted", async || captured() >= Some(14)).await;
+    assert_eq!(captured(), Some(14));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -67,6 +67,8 @@ impl Rig {
     async fn stop(&self, mut task: JoinSet<Error>) {
         task.shutdown().await;
         eventually("it has left", async || self.sql("select count(*) from pg_stat_replication") == "0").await;
+        // A commit that it had asked for goes on without it, and has SQLite's one write lock until it ends.
+        self.bus.store().begin().await.unwrap().rollback().await.unwrap();
     }
 
     async fn refusal(&self, capture: Capture) -> Error {

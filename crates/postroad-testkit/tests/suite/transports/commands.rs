@@ -171,8 +171,8 @@ async fn two_served_nodes_share_an_outbox_a_schedule_and_a_capture() {
     .await;
     eventually("both are members", async || postroad(&store, "transports --json").await.objects().len() == 2)
         .await;
-    Site::at(&format!("http://127.0.0.1:{probes}"))
-        .ask("GET /metrics", &[], "")
-        .await
-        .is(200, "postroad_transports_down 0");
+    let site = Site::at(&format!("http://127.0.0.1:{probes}"));
+    // A node is a member before its start has ended, and has no gauges until then.
+    eventually("it has started", async || site.ask("GET /readyz", &[], "").await.status == 200).await;
+    site.ask("GET /metrics", &[], "").await.is(200, "postroad_transports_down 0");
 }

@@ -71,6 +71,7 @@ async fn only_the_part_of_a_batch_that_failed_is_retried_and_key_order_holds(sto
     assert_eq!(dead_faults(node.bus()).await, [[faults::RELAY_REFUSED.id()]]);
     let metrics = node.bus().metrics();
     assert_eq!([faults::RELAY_FAILED, faults::RELAY_REFUSED].map(|fault| sighted(&metrics, fault)), [2, 1]);
+    eventually("all are counted", async || metric(&node, "messages_handled_total") >= 25).await;
     assert_eq!(metric(&node, "messages_handled_total"), 25);
 
     is_mended.store(true, Relaxed);
