@@ -67,7 +67,10 @@ async fn waiting_messages_are_read_as_erased_or_removed_and_other_subjects_are_u
     let removals = bus.store().removals(&Filter::default(), 9).await.unwrap();
     assert_eq!(Vec::from_iter(removals.iter().map(|it| &*it.reason)), ["erased"; 2]);
     is_refused(bus.message(awaited).result::<()>(AGES).await, faults::REQUEST_FAILED, "was erased");
-    assert_eq!((sighted(&node.bus().metrics(), faults::SUBJECT_ERASED), dead(&bus).await.len()), (2, 0));
+    // A removal is counted after its commit.
+    let counted = || sighted(&node.bus().metrics(), faults::SUBJECT_ERASED);
+    eventually("both are counted", async || counted() >= 2).await;
+    assert_eq!((counted(), dead(&bus).await.len()), (2, 0));
 
     is_refused(
         bus.send_all([signed("bob", "b"), signed("ada", "a")]).await,
@@ -298,7 +301,9 @@ async fn a_process_drops_its_keys_when_their_tables_are_restored(store: TestStor
     let dump = server.tool("pg_dump").arg("--clean").args(tables).arg(&store.url).output().unwrap().stdout;
     bus.send(signed("ada", "a")).await.unwrap();
 
-    server.psql(&store.url, &format!("begin;\n{}\ncommit;", String::from_utf8(dump).unwrap()));
+    // The process's look at its keys locks `erasures` and then `keyring`, and the dump has them the other way round.
+    let restore = String::from_utf8(dump).unwrap();
+    server.psql(&store.url, &format!("begin;\nlock table postroad.erasures;\n{restore}\ncommit;"));
     eventually("her key is made anew", async || {
         bus.send(signed("ada", "a")).await.unwrap();
         bus.keyring().keys().await.unwrap()[0].data_keys == 2
