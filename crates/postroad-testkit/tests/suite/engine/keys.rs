@@ -106,7 +106,7 @@ async fn the_next_message_runs_when_it_commits_as_its_head_ends(store: TestStore
         // Heads that finish, that expire, and that leave a hold behind them, each as the next is being sent.
         let head = match n % 3 {
             0 => job(n, []),
-            1 => job(n, []).expires_after(std::time::Duration::ZERO),
+            1 => job(n, []).expires_at(std::time::SystemTime::now() - AGES),
             _ => job(n, [Act::First(vec![Act::Fail("once".into())])]),
         };
         [node.bus(), &other][n as usize % 2].send(head.key("k")).await.unwrap();

@@ -355,7 +355,8 @@ async fn an_evicted_node_loses_its_locks_commits_nothing_and_joins_again(store: 
 async fn a_handler_that_never_gives_up_its_thread_is_reported_and_its_work_runs_again(store: TestStore) {
     let lab = Lab::new();
     let app = lab.app().heartbeat(Duration::from_millis(50), AGES).hang_timeout(Duration::from_secs(3));
-    let node = start(app.default_policy(eager().timeout(Duration::from_secs(1))), &store).await;
+    // Each run must get a connection and write within the timeout.
+    let node = start(app.default_policy(eager().timeout(Duration::from_secs(10))), &store).await;
     node.bus().send(job(1, [Act::Write, Act::Block(1)])).await.unwrap();
     // On a thread of its own: the blocked one may have been the one that drives the runtime's timers.
     let (bus, waker) = (node.bus().clone(), tokio::runtime::Handle::current());
@@ -374,11 +375,10 @@ async fn a_handler_that_never_gives_up_its_thread_is_reported_and_its_work_runs_
 async fn a_blocked_runtime_keeps_its_heartbeat_until_it_counts_as_stalled(store: TestStore) {
     let (lab, url) = (Lab::new(), store.url.clone());
     let app = lab.app().heartbeat(Duration::from_millis(50), AGES).hang_timeout(Duration::from_secs(2));
-    let (started, bus) = tokio::sync::oneshot::channel();
+    let ((started, bus), observer) = (tokio::sync::oneshot::channel(), sender(&store).await);
     let process = std::thread::spawn(move || {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
             let node = app.start(url).await.unwrap();
-            node.bus().send(job(1, [Act::Block(1)])).await.unwrap();
             started.send(node.bus().clone()).unwrap();
             reports(node.bus(), faults::MEMBERSHIP_LOST).await;
             node.until_idle().await.unwrap();
@@ -386,7 +386,9 @@ async fn a_blocked_runtime_keeps_its_heartbeat_until_it_counts_as_stalled(store:
             node.shutdown().await.unwrap();
         });
     });
-    let (bus, observer) = (bus.await.unwrap(), sender(&store).await);
+    let bus = bus.await.unwrap();
+    // From here, since the job may block its runtime before a send on that one has returned.
+    observer.send(job(1, [Act::Block(1)])).await.unwrap();
     lab.has_begun(1).await;
     reports(&bus, faults::RUNTIME_STALLED).await;
     let health = bus.liveness();
@@ -407,8 +409,8 @@ async fn a_blocked_runtime_keeps_its_heartbeat_until_it_counts_as_stalled(store:
 async fn a_peer_waits_out_a_blocked_runtime_and_takes_its_work_only_once_it_has_stalled(store: TestStore) {
     let (lab, url) = (Lab::new(), store.url.clone());
     numbers(&sender(&store).await, "create table effects (n bigint)").await.unwrap();
-    let app = || lab.app().heartbeat(Duration::from_millis(100), Duration::from_secs(5));
-    let blocked = app().hang_timeout(Duration::from_secs(8));
+    let app = || lab.app().heartbeat(Duration::from_millis(100), Duration::from_secs(10));
+    let blocked = app().hang_timeout(Duration::from_secs(13));
     let process = std::thread::spawn(move || {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
             let node = blocked.start(url).await.unwrap();

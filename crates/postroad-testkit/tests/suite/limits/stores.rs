@@ -173,6 +173,8 @@ async fn an_operator_lists_changes_and_resets_a_limit(store: TestStore) {
     node.bus().send_all((0..5).map(|n| job(n, []))).await.unwrap();
     let listed = async || postroad(&store, "limits list --json").await.object();
     eventually("two are counted", async || listed().await["steps_in_period"] == 2).await;
+    // A permit counts from when the node takes it, which is before its step begins.
+    eventually("two have run", async || lab.order().len() >= 2).await;
     postroad(&store, "limits list").await.printed("2/d");
     assert_eq!((lab.order().len(), &listed().await["types"]), (2, &json!(["job"])));
 
