@@ -40,7 +40,11 @@ async fn starts_signals_and_cancellations_count_only_if_the_users_transaction_co
     let (node, bus) = (start(app(&Lab::new(), saga()), &store).await, sender(&store).await);
     match store.kind {
         Kind::Postgres => transact(sqlx::PgConnection::connect(&store.url).await.unwrap(), &bus, &node).await,
-        _ => transact(sqlx::SqliteConnection::connect(&store.url).await.unwrap(), &bus, &node).await,
+        _ => {
+            // The node may stand still with the write lock for longer than the five seconds that sqlx waits.
+            let options = store.url.parse::<sqlx::sqlite::SqliteConnectOptions>().unwrap().busy_timeout(AGES);
+            transact(sqlx::SqliteConnection::connect_with(&options).await.unwrap(), &bus, &node).await
+        }
     }
 }
 
