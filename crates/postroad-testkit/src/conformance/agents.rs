@@ -61,7 +61,10 @@ pub async fn racing_nodes_get_each_name_once_and_a_dead_nodes_names_are_free(rig
     rig.member(A).await;
     rig.member(B).await;
     let (all, other) = (Vec::from_iter((0..2_500).map(|n| format!("x://{n}"))), rig.another().await);
-    let (a, b) = tokio::join!(rig.acquire("app", A, &all[..2_200]), other.acquire("app", B, &all[100..]));
+    let (a, b) = tokio::join!(
+        past_locks(|| rig.acquire("app", A, &all[..2_200])),
+        past_locks(|| other.acquire("app", B, &all[100..]))
+    );
     let ((_, a), (_, b)) = (a.unwrap(), b.unwrap());
     assert_eq!((a.len() + b.len(), BTreeSet::from_iter(a.iter().chain(&b)).len()), (2_500, 2_500));
     assert_eq!(rig.acquire("another", A, &all[2_499..]).await.unwrap().1.len(), 1);

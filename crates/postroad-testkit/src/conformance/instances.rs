@@ -113,7 +113,8 @@ pub async fn racing_steps_on_an_instance_lose_no_update(rig: Rig) {
     let first = Record { stamp: 0, ..record(rig.now().await.unwrap()) };
     change(&rig, started(&first, &["a"])).await;
     let count = async || loop {
-        let (transaction, found) = rig.open(&[Sought::Correlation(correlation("a"))]).await.unwrap();
+        let sought = [Sought::Correlation(correlation("a"))];
+        let (transaction, found) = past_locks(|| rig.open(&sought)).await.unwrap();
         tokio::task::yield_now().await;
         let old = &found.records[&first.id];
         let changes = updated(old, &Record { stamp: old.stamp + 1, ..old.clone() });

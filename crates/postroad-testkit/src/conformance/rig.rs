@@ -93,7 +93,8 @@ impl Rig {
     /// Joins as a node that handles `m` on `q`, and takes the free slots.
     pub async fn member(&self, node: NodeId) -> Reader<'_> {
         self.join(node, &profile("app", &[address("m")])).await.unwrap();
-        self.take(node, &slots(), &[]).await.unwrap();
+        let slots = slots();
+        past_locks(|| self.take(node, &slots, &[])).await.unwrap();
         self.reader(node).await
     }
 
@@ -303,6 +304,16 @@ pub fn retry(delay: Duration) -> Outcome {
 
 pub fn dead(hold_key: bool) -> Outcome {
     Outcome::Dead { hold_key, history: history() }
+}
+
+/// Repeats a racer's call that gave up on a lock, as it does on PostgreSQL behind a slow rival. A deadlock still fails.
+pub(super) async fn past_locks<T, F: Future<Output = Result<T>>>(call: impl Fn() -> F) -> Result<T> {
+    loop {
+        match call().await {
+            Err(error) if error.is(faults::CONFLICT) && error.message().contains("lock timeout") => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 /// The name of the fault that a call failed with.
