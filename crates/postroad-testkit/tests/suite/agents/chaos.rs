@@ -98,12 +98,9 @@ async fn everything_happens(pooled: bool) {
     cluster.works("the start", None).await;
     cluster.start(Some("-1h"));
     cluster.start(None);
+    let clocks = "select count(distinct round(skew / 3600.0)) from commits";
+    eventually("three clocks that differ have written", async || cluster.number(clocks) == 3).await;
     let leader = cluster.is_whole("joining").await;
-    assert_eq!(
-        cluster.number("select count(distinct round(skew / 3600.0)) from commits"),
-        3,
-        "the clocks differ"
-    );
 
     cluster.signal(leader, "-STOP");
     cluster.works("a pause", Some(leader)).await;

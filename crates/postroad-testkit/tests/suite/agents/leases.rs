@@ -15,7 +15,8 @@ on_stores! { [Sqlite, Postgres]: a_node_that_evicts_itself_holds_no_lease_from_t
 on_stores! { [Sqlite]: a_lease_does_not_wait_for_ever_behind_its_callers_own_transaction }
 
 async fn a_lease_has_one_holder_even_in_one_process_and_its_token_grows(store: TestStore) {
-    let node = start(App::new("crew"), &store).await;
+    let node =
+        start(App::new("crew").heartbeat(Duration::from_secs(2), Duration::from_secs(600)), &store).await;
     let bus = node.bus();
     let asked = futures_util::future::join_all((0..20).map(|_| bus.lease("report"))).await;
     let [first] = Vec::from_iter(asked.into_iter().filter_map(Result::unwrap)).try_into().unwrap();

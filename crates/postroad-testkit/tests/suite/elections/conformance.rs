@@ -77,7 +77,7 @@ async fn a_renewal_keeps_the_token_and_starts_the_timeout_again(rig: Rig) {
 
 async fn a_term_is_taken_only_after_its_holders_timeout(rig: Rig) {
     let [mut a, mut late] = rig.candidates();
-    let mut hasty = rig.election().candidate("hasty", Duration::from_millis(1));
+    let mut hasty = rig.election().candidate("hasty", TIMEOUT / 100);
     assert_eq!(claim(&mut a).await, won(1));
     assert_eq!(claim(&mut hasty).await, lost(1));
     pass(TIMEOUT / 10 * 9).await;
@@ -87,7 +87,7 @@ async fn a_term_is_taken_only_after_its_holders_timeout(rig: Rig) {
     assert_eq!(claim(&mut late).await, lost(1));
     assert_eq!(claim(&mut hasty).await, won(2));
     assert_eq!(claim(&mut a).await, lost(2));
-    pass(Duration::from_millis(1)).await;
+    pass(TIMEOUT / 100).await;
     assert_eq!(claim(&mut a).await, won(3));
 }
 
