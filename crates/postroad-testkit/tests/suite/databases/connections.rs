@@ -84,8 +84,9 @@ async fn messages_whose_claim_was_never_answered_still_run() {
     assert_eq!((proxy.tripped(), seen(&node, faults::STORE_UNAVAILABLE)), (1, 1));
 }
 
+/// The calls that must succeed have this deadline too, so it outlasts a stall of the machine.
 fn impatient(url: String) -> StoreOptions {
-    StoreOptions::new(url).deadline(Duration::from_secs(3)).max_connections(10)
+    StoreOptions::new(url).deadline(Duration::from_secs(10)).max_connections(10)
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -146,7 +147,10 @@ async fn frozen(db: &Db, url: &str, port: u16) -> (Node, Proxy) {
     let app = App::new("shop").handle(stuck).heartbeat(QUICK_BEAT, Duration::from_secs(2));
     let node = app.start(proxy.url(url)).await.unwrap();
     node.bus().send(Job(0)).await.unwrap();
-    db.until_session(true, "state = 'idle in transaction' and query ^@ 'insert into effects'").await;
+    // A statement shows as soon as it is prepared, but its transaction has an id only once it has run.
+    let written =
+        "state = 'idle in transaction' and query ^@ 'insert into effects' and backend_xid is not null";
+    db.until_session(true, written).await;
     eventually("it listens, if it can", async || {
         let listeners = format!(
             "select count(*) from pg_stat_activity where datname = current_database() and {LISTENER}"

@@ -186,7 +186,8 @@ async fn a_handlers_statement_that_a_migration_outdates_costs_no_attempt() {
         record(0, step).await
     }
     let Some(db) = Db::shared().await else { return };
-    let node = shop().handle(look).start(&db.url).await.unwrap();
+    // With one worker, the second step gets the connection on which the first has prepared the statement.
+    let node = shop().handle(look).concurrency("q", 1).start(&db.url).await.unwrap();
     for column in ["a", "b"] {
         db.sql(&format!("alter table effects add column {column} integer")).await;
         node.bus().send(Look).await.unwrap();

@@ -1,11 +1,21 @@
 //! A step that parks a message overlaps the one that claims its correlation, on PostgreSQL.
 
-use postroad_core::store::{Changes, Outcome, Shelf};
-use postroad_testkit::conformance::instances::{parked, record, started, step};
+use postroad_core::Sought;
+use postroad_core::store::{Changes, Effects, Outcome, Shelf};
+use postroad_testkit::conformance::instances::{parked, record, started};
 use postroad_testkit::conformance::*;
-use sqlx::{AssertSqlSafe, Executor};
+use sqlx::{AssertSqlSafe, Executor, PgConnection};
 
 use super::shop::Db;
+
+/// Commits a step that waits at its locks for as long as the test holds them.
+async fn patient_step(rig: &Rig, changes: Changes, effects: Effects) {
+    let sought = Vec::from_iter(changes.records.iter().map(|(_, record)| Sought::Instance(record.id)));
+    let (mut transaction, _) = rig.open(&sought).await.unwrap();
+    let connection: &mut PgConnection = transaction.connection().downcast_mut().unwrap();
+    connection.execute("set local lock_timeout = 0").await.unwrap();
+    transaction.commit(A, &[Effects { changes: Some(changes.into()), ..effects }]).await.unwrap();
+}
 
 /// Stops the first step at its fence, with all else written, until the second waits for it.
 async fn overlap(parks_first: bool) {
@@ -21,7 +31,7 @@ async fn overlap(parks_first: bool) {
                 1 => (started(&record(now), &[name]), Outcome::Done),
                 _ => (Changes::default(), parked(&[name], now.plus(HOUR))),
             };
-            step(&rig, changes, node.step(&held[at], outcome)).await.unwrap();
+            patient_step(&rig, changes, node.step(&held[at], outcome)).await;
         };
         if others > 0 {
             run(2).await;

@@ -3,6 +3,7 @@
 use postroad::{App, Lookup, Outgoing, Retention, Saga, Turn, faults};
 use postroad_core::store::{Filter, Outcome, Shelf};
 use postroad_testkit::conformance::*;
+use postroad_testkit::eventually;
 use sqlx::Executor;
 
 use super::shop::*;
@@ -218,6 +219,7 @@ async fn other_instances_and_future_timers_cost_a_saga_nothing_whatever_the_stat
             node.until_idle().await.unwrap();
         }
     }
+    eventually("every end is reported", async || seen(&node, faults::COMPENSATED) >= 10).await;
     assert_eq!(seen(&node, faults::COMPENSATED), 10);
     node.bus().store().shift_clock(HOUR.as_micros() as i64 * 2).await.unwrap();
     assert_eq!(node.bus().store().sweep(99).await.unwrap(), 10);

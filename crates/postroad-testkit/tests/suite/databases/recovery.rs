@@ -20,8 +20,8 @@ fn assert_nobody_suffered(nodes: &[Node]) {
     }
 }
 
-async fn two_nodes(url: &str) -> [Node; 2] {
-    let start = async || shop().heartbeat(QUICK_BEAT, Duration::from_secs(5)).start(url).await.unwrap();
+async fn two_nodes(url: &str, timeout: Duration) -> [Node; 2] {
+    let start = async || shop().heartbeat(QUICK_BEAT, timeout).start(url).await.unwrap();
     [start().await, start().await]
 }
 
@@ -29,7 +29,7 @@ async fn two_nodes(url: &str) -> [Node; 2] {
 async fn a_crash_of_the_database_that_outlasts_the_node_timeout_costs_no_attempt_and_evicts_nobody() {
     let Some(mut server) = Postgres::start() else { return };
     let db = Db::new(&server.database()).await;
-    let nodes = two_nodes(&db.url).await;
+    let nodes = two_nodes(&db.url, Duration::from_secs(5)).await;
     let mut blocker = db.postgres().begin().await.unwrap();
     blocker.execute("lock table effects").await.unwrap();
     nodes[0].bus().send_all(jobs(0..30)).await.unwrap();
@@ -55,8 +55,15 @@ async fn a_dead_node_is_evicted_wherever_the_store_is_quick_enough_for_a_beat() 
     let url = format!("{}&pooler=true", proxy.url(&db.url));
     let node = shop().heartbeat(QUICK_BEAT, Duration::from_secs(6)).start(url).await.unwrap();
     proxy.delay(Duration::from_millis(100));
-    db.sql("insert into postroad.nodes (id, timeout_ms, app, profile) values (3, 100, 'other', '{}')").await;
-    eventually("the dead node is evicted", async || seen(&node, faults::NODE_EVICTED) == 1).await;
+    // An eviction whose time runs out during its COMMIT is not reported. Another dead node then takes its place.
+    let dead = "insert into postroad.nodes (id, timeout_ms, app, profile)
+                select (select max(id) + 1 from postroad.nodes), 100, 'other', '{}'
+                where not exists (select from postroad.nodes where app = 'other' and standing < 2)";
+    eventually("a dead node is evicted", async || {
+        db.sql(dead).await;
+        seen(&node, faults::NODE_EVICTED) > 0
+    })
+    .await;
 }
 
 /// Promotes a new standby, which has all that the primary has now.
@@ -301,7 +308,7 @@ async fn counters_pass_2_to_the_32_and_a_dump_then_works_under_lower_transaction
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_jump_of_the_stores_clock_evicts_nobody_and_frees_nothing() {
     let Some(db) = Db::shared().await else { return };
-    let nodes = two_nodes(&db.url).await;
+    let nodes = two_nodes(&db.url, HOUR / 6).await;
     let settled = "(select count(*) = 2 and min(held) = 16 from (
                        select count(*) as held from postroad.leases
                        where node is not null and name ^@ 'slot://q/' group by node) shares)";

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postroad::{Message, Outgoing, Policy, Result, Step, faults};
 use postroad_testkit::servers::PgBouncer;
-use postroad_testkit::{Kind, TestStore, on_stores};
+use postroad_testkit::{Kind, TestStore, eventually, on_stores};
 use serde::{Deserialize, Serialize};
 use sqlx::{Connection, Executor, PgConnection, Postgres, Sqlite};
 
@@ -90,6 +90,7 @@ async fn a_handlers_own_begin_is_a_savepoint(store: TestStore) {
     node.bus().send_all([true, false, true, false].map(|fails| Nest { fails })).await.unwrap();
     node.until_idle().await.unwrap();
     assert_eq!(db.sql("select n from effects").await, "1,1");
+    eventually("both dead letters are reported", async || seen(&node, faults::DEAD_LETTERED) >= 2).await;
     assert_eq!((seen(&node, faults::STEP_FAILED), seen(&node, faults::DEAD_LETTERED)), (2, 2));
 }
 
