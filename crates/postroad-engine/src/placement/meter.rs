@@ -27,7 +27,8 @@ pub struct Meter {
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Latest {
-    at: Option<Instant>,
+    /// When it was read or last looked at, and its age then.
+    at: Option<(Instant, Duration)>,
     monitors: Option<u8>,
     depth: Option<u8>,
 }
@@ -50,7 +51,7 @@ impl Meter {
                 });
                 let (highest, now) = (readings.max(), Instant::now());
                 let mut latest = lock(&latest);
-                (latest.monitors, latest.at) = (highest, Some(now));
+                (latest.monitors, latest.at) = (highest, Some((now, Duration::ZERO)));
                 drop(latest);
                 if dropped.recv_timeout(period) != Err(RecvTimeoutError::Timeout) {
                     return;
@@ -65,8 +66,17 @@ impl Meter {
 
     /// The highest reading, unless there is none or the monitors have not answered lately. It waits for no monitor.
     pub fn load(&self) -> Option<u8> {
-        let latest = *lock(&self.latest);
-        let fresh = self.stale_after.is_none_or(|limit| latest.at.is_some_and(|at| at.elapsed() <= limit));
+        self.load_at(Instant::now())
+    }
+
+    pub(super) fn load_at(&self, now: Instant) -> Option<u8> {
+        let mut latest = lock(&self.latest);
+        let fresh = self.stale_after.is_none_or(|limit| {
+            // One look ages it by a period at most, so that a pause of the whole process does not make it stale.
+            latest.at =
+                latest.at.map(|(at, age)| (now, age.saturating_add((now - at).min(limit / STALE_PERIODS))));
+            latest.at.is_some_and(|(_, age)| age <= limit)
+        });
         latest.monitors.max(latest.depth).filter(|_| fresh)
     }
 

@@ -50,6 +50,17 @@ fn blocked_monitor_leaves_no_reading_until_it_answers() {
 }
 
 #[test]
+fn pause_of_the_process_leaves_the_reading_fresh() {
+    let (readings, next) = mpsc::channel();
+    let meter = Meter::start(Capacity::new().monitor(move || next.recv().ok()), PERIOD);
+    readings.send(30.0).unwrap();
+    await_load(&meter, Some(30));
+    let now = Instant::now();
+    let looks = [1, 2, 3, 4].map(|hours| meter.load_at(now + Duration::from_secs(3600 * hours)));
+    assert_eq!((looks[0], looks[3]), (Some(30), None));
+}
+
+#[test]
 fn monitor_that_panicked_is_read_again() {
     let mut first = true;
     let monitor = move || if std::mem::take(&mut first) { panic!("broken monitor") } else { Some(7.0) };
