@@ -188,7 +188,9 @@ impl Driver for Sqlite {
     }
 
     async fn read(&self, read: &Read) -> Result<Page> {
-        read::read(self, read).await
+        let page = read::read(self, read).await?;
+        // Last, since the node takes it for the time of the answer, and the read may have waited for the lock.
+        Ok(Page { now: self.connections.now(), ..page })
     }
 
     async fn place_events(&self) -> Result<Tip> {

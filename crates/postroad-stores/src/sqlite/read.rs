@@ -11,7 +11,7 @@ const STATE: &str =
     "m.key_lane is not null and m.key_lane in (select lane from postroad.holds), m.ran, m.crashes, m.alone";
 
 pub(super) async fn read(sqlite: &Sqlite, read: &Read) -> Result<Page> {
-    let mut page = Page { now: sqlite.connections.now(), ..Page::default() };
+    let mut page = Page::default();
     let mut session = sqlite.session(Access::Read).await?;
     let sql = format!(
         "select {}, (select json_group_array(json_array(name, paused, controls)) from postroad.queues
