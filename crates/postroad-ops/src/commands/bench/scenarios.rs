@@ -226,8 +226,9 @@ async fn handle(
     };
     let (sends, scrapes) = watching.during(first, work).await;
     let (sends, scrapes, took) = (sends?, Some(scrapes), started.elapsed());
-    let fired = first.metrics().get("postroad_timers_fired_total").unwrap_or(0);
+    let monitor = first.monitor().clone();
     try_join_all(nodes.into_iter().map(Node::shutdown)).await?;
+    let fired = monitor.counted(Counter::TimersFired);
 
     check("timers fired", fired, if scenario == Scenario::Timers { messages } else { 0 })?;
     check("messages handled twice or out of order", tally.wrong.load(Relaxed) as u64, 0)?;

@@ -304,7 +304,10 @@ async fn cases_takes_postroads_own_url_parameters_without_noise(mut store: TestS
     store.url += "?schema=mine&sslmode=disable&pooler=false";
     log.send(&store).await;
     let ran = run(program("cases").args(["--store", &store.url, "--until-idle"]), b"").await;
-    assert_eq!((ran.status, &*ran.err), (Some(0), ""));
+    // A busy machine earns these two warnings, from Postroad and from sqlx.
+    let noise =
+        ran.err.lines().filter(|line| !line.contains("store-slow") && !line.contains("slow statement"));
+    assert_eq!((ran.status, Vec::from_iter(noise)), (Some(0), vec![]));
     log.assert_exact(&store).await;
 }
 

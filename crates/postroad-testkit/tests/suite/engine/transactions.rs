@@ -67,7 +67,10 @@ async fn sends_and_cancels_count_only_if_the_users_transaction_commits(store: Te
     let node = start(lab.app().poll_interval(poll), &store).await;
     match store.kind {
         Kind::Postgres => transact(sqlx::PgConnection::connect(&store.url).await.unwrap(), node.bus()).await,
-        _ => transact(sqlx::SqliteConnection::connect(&store.url).await.unwrap(), node.bus()).await,
+        _ => {
+            let options = store.url.parse::<sqlx::sqlite::SqliteConnectOptions>().unwrap().busy_timeout(AGES);
+            transact(sqlx::SqliteConnection::connect_with(&options).await.unwrap(), node.bus()).await
+        }
     }
     assert_eq!((lab.order(), depth(node.bus(), "lab").await.scheduled), (vec![0, 2], 0));
 }
