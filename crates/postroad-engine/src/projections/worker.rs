@@ -106,6 +106,7 @@ impl Worker {
         let tip = self.context.tip().await?;
         if std::mem::replace(&mut self.era, tip.era) != tip.era {
             self.lanes.clear();
+            self.doubt();
         }
         if self.orders != Some(tip.orders) || self.read.1.elapsed() > TRUSTED || self.watches_others() {
             self.reload().await?;

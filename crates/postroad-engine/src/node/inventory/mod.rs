@@ -7,7 +7,8 @@
 //! 3. A message that was moved aside runs only once its tenant's lane of the slot has been read past it, and
 //!    nothing of its key is in memory. So no earlier message of the key can still be in the slot.
 //!
-//! They hold within one era of the store. A step that outlasts its era is left to the fence.
+//! They hold within one era of the store. A step that outlasts its era must pass the fence's search, and its key is
+//! read again however it ends.
 //!
 //! Steps end while a call to the store is under way, so its answer can be stale. Whatever changed since the
 //! call began is remembered until the next one begins, and the answer is checked against that.
@@ -197,7 +198,12 @@ impl Inventory {
         let Some(index) = jobs.first().map(|job| job.ticket.queue) else { return };
         let (half, stopped, mut keys) = (jobs.len().div_ceil(2), self.is_stopped(&jobs), Vec::new());
         for mut job in jobs.into_iter().rev() {
-            let fate = job.ticket.fate.take().filter(|_| fate == Fate::Handled).unwrap_or(fate);
+            let mut fate = job.ticket.fate.take().filter(|_| fate == Fate::Handled).unwrap_or(fate);
+            // Its commit may have been undone, and the reads of this era have passed over it as one that is held.
+            if let Some(keyed) = job.ticket.receipt.keyed.filter(|keyed| keyed.era != self.era) {
+                self.rewind(keyed.home, job.ticket.receipt.seq);
+                fate = Fate::Lost;
+            }
             keys.extend(job.ticket.receipt.keyed.map(|keyed| (keyed.key, fate)));
             match fate {
                 Fate::Again | Fate::Split if stopped => self.hand_back(job),

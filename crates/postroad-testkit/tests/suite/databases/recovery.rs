@@ -148,6 +148,7 @@ async fn no_form_of_the_fence_lets_a_step_pass_one_that_a_failover_has_undone() 
 struct Gate {
     reached: SetOnce<()>,
     open: SetOnce<()>,
+    is_in_transaction: bool,
 }
 
 impl Gate {
@@ -159,6 +160,9 @@ impl Gate {
     }
 
     async fn job(&self, Job(n): Job, step: &mut Step) -> postroad::Result {
+        if self.is_in_transaction {
+            step.tx::<sqlx::Postgres>().await?.execute("select 'at the gate'").await?;
+        }
         self.pass(n).await;
         record(n, step).await
     }
@@ -173,15 +177,25 @@ impl Gate {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_key_stays_in_order_through_a_failover_that_undoes_its_last_step() {
+    fail_over_during_a_step(false).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_step_that_commits_on_the_old_primary_after_a_failover_runs_again_in_its_turn() {
+    fail_over_during_a_step(true).await;
+}
+
+async fn fail_over_during_a_step(is_in_transaction: bool) {
     let Some(primary) = Postgres::start() else { return };
     let (old, proxy) = (Db::new(&primary.database()).await, Proxy::start(primary.port()));
-    let (gate, job) = (Arc::new(Gate::default()), |n| Outgoing::new(&Job(n)).key("k"));
+    let gate = Arc::new(Gate { is_in_transaction, ..Gate::default() });
+    let job = |n| Outgoing::new(&Job(n)).key("k");
     let app = App::new("shop").handle_with(gate.clone(), Gate::job).concurrency("q", 4);
     let node = app.heartbeat(QUICK_BEAT, DAY).start(proxy.url(&old.url)).await.unwrap();
     node.bus().send(job(0)).await.unwrap();
     old.until("exists (select from effects)").await;
     node.bus().store().set_paused("q", true).await.unwrap();
-    node.bus().send_all([job(1), job(2)]).await.unwrap();
+    node.bus().send_all([job(1), job(2), job(3)]).await.unwrap();
     let standby = promoted(&primary);
     let new = Db::existing(&standby.url(old.name()));
     for db in [&old, &new] {
@@ -190,14 +204,15 @@ async fn a_key_stays_in_order_through_a_failover_that_undoes_its_last_step() {
     patiently(gate.reached.wait()).await;
 
     proxy.retarget(standby.port());
-    proxy.cut();
+    let others = "application_name ^@ 'postroad:' and query !~ 'at the gate'";
+    old.sql(&format!("select pg_terminate_backend(pid) from pg_stat_activity where {others}")).await;
     // By then the node has read job 1 again.
     new.bus().await.send(Job(9)).await.unwrap();
     new.until("exists (select from effects where n = 9)").await;
     gate.open.set(()).unwrap();
     new.until("not exists (select from postroad.messages)").await;
-    assert_eq!(new.sql("select n from effects where attempt = 1 order by position").await, "0,9,1,2");
-    assert_eq!(seen(&node, faults::CLAIM_LOST), 1);
+    assert_eq!(new.sql("select n from effects where attempt = 1 order by position").await, "0,9,1,2,3");
+    assert_eq!(seen(&node, faults::CLAIM_LOST), u64::from(!is_in_transaction));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
