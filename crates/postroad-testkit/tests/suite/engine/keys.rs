@@ -2,13 +2,12 @@
 
 use postroad::{OnDeadLetter, faults};
 use postroad_core::store::{Filter, Shelf};
-use postroad_testkit::{TestStore, eventually, on_stores};
+use postroad_testkit::{Kind, TestStore, eventually, on_stores};
 
 use super::lab::*;
 
 on_stores! { [Memory, Sqlite, Postgres]:
     the_next_message_runs_when_it_commits_as_its_head_is_purged,
-    a_purge_also_stops_what_was_read_ahead,
     a_retry_holds_its_key_and_no_other,
     a_dead_letter_holds_its_key_until_it_is_replayed,
     purging_a_dead_letter_lets_its_key_go_on,
@@ -16,6 +15,7 @@ on_stores! { [Memory, Sqlite, Postgres]:
     a_hot_key_does_not_hold_up_its_slot,
     the_next_message_runs_when_it_commits_as_its_head_ends,
 }
+on_stores! { [Sqlite, Postgres]: a_purge_also_stops_what_was_read_ahead }
 on_stores! { [Memory, Postgres]: keys_stay_in_order_while_nodes_join_and_leave }
 
 /// Other keys that share a slot with `key`.
@@ -144,21 +144,34 @@ async fn keys_stay_in_order_while_nodes_join_and_leave(store: TestStore) {
 }
 
 async fn a_purge_also_stops_what_was_read_ahead(store: TestStore) {
+    assert_eq!(runs_around_a_purge(store, [Act::Wait(1), Act::Write]).await, [0, 99]);
+}
+
+/// Its worker is free before its commit finds the purge. In real time any number could begin meanwhile.
+#[tokio::test(start_paused = true)]
+async fn a_step_that_commits_in_a_group_finds_a_purge_too() {
+    let store = TestStore::new(Kind::Memory).unwrap();
+    assert_eq!(runs_around_a_purge(store, [Act::Wait(1)]).await, [0, 20, 99]);
+}
+
+/// Purges the queue while its only worker has a job with these acts, and returns the jobs that ever begin.
+async fn runs_around_a_purge<const N: usize>(store: TestStore, acts: [Act; N]) -> Vec<i64> {
     let lab = Lab::new();
     let node = start(lab.app().concurrency("lab", 1), &store).await;
-    node.bus().send_all((0..20).map(|n| job(n, [Act::Wait(1)]).key("k"))).await.unwrap();
+    node.bus().send_all((0..20).map(|n| job(n, acts.clone()).key("k"))).await.unwrap();
     node.bus().send_all((20..25).map(|n| job(n, [Act::Wait(2)]).key(n.to_string()))).await.unwrap();
     lab.has_begun(0).await;
     assert_eq!(node.bus().store().purge(Shelf::Queued, &Filter::default(), 100).await.unwrap(), 25);
-    lab.open(1);
-    // The worker is free before the commit finds the purge, so one more may begin.
-    reports(node.bus(), faults::CLAIM_LOST).await;
     node.bus().send(job(99, [])).await.unwrap();
-    eventually("the node has fetched the new message", async || depth(node.bus(), "lab").await.ready == 0)
-        .await;
+    eventually("no read from before the purge is under way", async || {
+        depth(node.bus(), "lab").await.ready == 0
+    })
+    .await;
+    lab.open(1);
+    reports(node.bus(), faults::CLAIM_LOST).await;
     lab.open(2);
     lab.has_begun(99).await;
-    assert!(lab.order().len() <= 3, "{:?}", lab.order());
+    lab.order()
 }
 
 async fn the_next_message_runs_when_it_commits_as_its_head_is_purged(store: TestStore) {
