@@ -63,12 +63,10 @@ async fn main() -> Result {
     for (id, state) in orders {
         println!("{id} is {state}");
     }
-    let bus = node.bus().clone();
-    node.shutdown().await?;
-    let metrics = bus.metrics();
+    let metrics = node.bus().metrics();
     let committed = metrics.get("postroad_messages_handled_total").unwrap_or(0);
     let dead = metrics.faults(postroad::faults::DEAD_LETTERED);
     let retried = metrics.faults(postroad::faults::STEP_FAILED) - dead;
     println!("{committed} steps committed, {retried} retried, {dead} dead-lettered");
-    Ok(())
+    Ok(node.shutdown().await?)
 }

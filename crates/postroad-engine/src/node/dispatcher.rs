@@ -94,6 +94,7 @@ pub(super) struct Dispatcher {
     pending: VecDeque<(Vec<Job>, Effects)>,
     pending_bytes: usize,
     committing: usize,
+    busy: Option<Arc<()>>,
 }
 
 impl Dispatcher {
@@ -119,6 +120,7 @@ impl Dispatcher {
             pending: VecDeque::new(),
             pending_bytes: 0,
             committing: 0,
+            busy: None,
         }
     }
 
@@ -191,10 +193,13 @@ impl Dispatcher {
         {
             return Err(End::Stopped);
         }
+        // Before any step starts, since another thread may commit it at once.
+        self.busy.get_or_insert_with(|| self.context.running.busy.clone());
         if self.fetcher.is_briefed() {
             self.start_steps(now);
         }
         self.start_commits();
+        self.busy.take_if(|_| self.running + self.committing == 0);
         self.start_call(now);
         if let Some(stay) = &mut self.stay
             && stay.update(&mut self.inventory, self.fetcher.is_asking(), now)

@@ -21,8 +21,8 @@ const SCRAPE_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct Sweeper {
-    /// For each store, when it was read and how long that took.
-    read: BTreeMap<String, (Instant, Duration)>,
+    /// For each store, when it was read, and how long that and the read before it took.
+    read: BTreeMap<String, (Instant, [Duration; 2])>,
     /// When the last sweep that was asked for began.
     asked: Option<Instant>,
 }
@@ -99,9 +99,12 @@ impl Sweeper {
         } else {
             site.interval(period)
         };
-        // Rounded to whole sweeps.
-        let rest = |took: Duration| interval.max(took * GAUGE_PACE).saturating_sub(period);
-        let is_resting = self.read.get(&site.name).is_some_and(|(at, took)| at.elapsed() < rest(*took));
+        // Rounded to whole sweeps. One slow count may have met a stall, which says nothing about the store's size.
+        let rest = |[last, before]: [Duration; 2]| {
+            interval.max(last.min(before) * GAUGE_PACE).saturating_sub(period)
+        };
+        let read = self.read.get(&site.name).copied();
+        let is_resting = read.is_some_and(|(at, took)| at.elapsed() < rest(took));
         // A node has other calls with which to try a braked store.
         let is_braked = site.brake.as_ref().is_some_and(|brake| brake.since().is_some());
         if is_resting || is_braked && self.asked.is_none() {
@@ -110,7 +113,10 @@ impl Sweeper {
         let counted =
             count(main, site).await.inspect_err(|error| main.monitor.report(&site.name, error)).ok();
         let took = counted.as_ref().map_or(Duration::ZERO, |(.., took)| *took);
-        self.read.insert(site.name.clone(), (Instant::now(), took));
+        self.read.insert(
+            site.name.clone(),
+            (Instant::now(), [took, read.map_or(Duration::ZERO, |(_, [last, _])| last)]),
+        );
         let followed = match counted.is_some() && (site.is_main() || !main.wiring.events.readers.is_empty()) {
             true => {
                 followers(main, site).await.inspect_err(|error| main.monitor.report(&site.name, error)).ok()

@@ -21,7 +21,7 @@ use crate::latest::Latest;
 use crate::wiring::{Route, Settings};
 
 /// How long leaving may take, so that shutdown ends even when the store is silent.
-pub(super) const LEAVING: Duration = Duration::from_secs(2);
+const LEAVING: Duration = Duration::from_secs(4);
 
 /// The handlers that are running, with their deadlines.
 #[derive(Default)]
@@ -30,11 +30,17 @@ pub(crate) struct Running {
     next: AtomicU64,
     /// Grows for as long as the application's runtime makes progress.
     pub progress: AtomicU64,
+    /// Each dispatcher has a clone while it has yet to take in the end of a step.
+    pub busy: Arc<()>,
 }
 
 pub(crate) struct Watched<'a>(&'a Running, u64);
 
 impl Running {
+    pub fn is_settled(&self) -> bool {
+        Arc::strong_count(&self.busy) == 1
+    }
+
     pub fn watch(&self, deadline: Instant, route: &Arc<Route>) -> Watched<'_> {
         let number = self.next.fetch_add(1, Relaxed);
         lock(&self.handlers).insert(number, (deadline, route.clone()));
@@ -86,6 +92,7 @@ impl Heartbeat {
             for_visits: host.roster.clone(),
             detector: Detector::default(),
             next_verdict: None,
+            evicting: None,
             confirmed: confirmed.clone(),
             round_trip: Duration::ZERO,
         };
@@ -117,11 +124,19 @@ impl Heartbeat {
     }
 
     /// Ends the membership and waits for the heartbeat to stop. Returns how the store says that it ended.
-    pub async fn leave(mut self) -> Option<End> {
+    pub async fn leave(mut self, context: &Context) -> Option<End> {
         self.orders.send_replace(Order::Leave);
-        let _ = timeout(LEAVING * 2, async { while self.roster.changed().await.is_ok() {} }).await;
+        let ended = async { while self.roster.changed().await.is_ok() {} };
+        if timeout(LEAVING, ended).await.is_err() {
+            report_unleft(context, "the store did not answer");
+        }
         self.roster.borrow().end.clone()
     }
+}
+
+fn report_unleft(context: &Context, why: &str) {
+    let message = format!("the node could not leave, so what it holds waits for its eviction: {why}");
+    context.monitor.report("", &faults::HEARTBEAT_FAILED.error(message));
 }
 
 struct Beating {
@@ -133,6 +148,8 @@ struct Beating {
     detector: Detector,
     /// When the most silent member's time is up.
     next_verdict: Option<Instant>,
+    /// The member whose eviction has had no answer, and how long it had been silent.
+    evicting: Option<(NodeId, Duration)>,
     confirmed: Arc<Confirmed>,
     round_trip: Duration,
 }
@@ -145,7 +162,15 @@ impl Beating {
             let (order, started) = (*orders.borrow_and_update(), Instant::now());
             if order == Order::Leave {
                 // The last beat tells a node that lost a lease whether it was replaced.
-                let _ = timeout(LEAVING, async { (self.beat(true).await, self.pulse.leave().await) }).await;
+                let leaving = async { (self.beat(true).await, self.pulse.leave().await) };
+                tokio::select! {
+                    biased;
+                    (_, left) = leaving => if let Err(error) = left {
+                        report_unleft(&self.context, error.message());
+                    },
+                    // Its end of the channel has given up waiting.
+                    _ = orders.wait_for(|_| false) => {}
+                }
                 return;
             }
             if let Some(hang) = watchdog.check(&self.context) {
@@ -213,6 +238,9 @@ impl Beating {
             quiet: Vec::new(),
             end,
         };
+        let evicted =
+            self.evicting.take().filter(|(node, _)| roster.nodes.contains(&(*node, Standing::Gone)));
+        evicted.into_iter().for_each(|(node, silence)| self.report_evicted(node, silence));
         let silences = self.detector.observe(&beats, Instant::now(), heartbeat + node_timeout / 3);
         for (other, silence) in silences.into_iter().filter(|(beat, _)| beat.node != self.node) {
             if silence >= other.timeout / 3 {
@@ -223,12 +251,11 @@ impl Beating {
             if silence >= other.timeout
                 && roster.end.is_none()
                 && Safeguard::Recovery.stands()
-                && by(evictions_end, self.pulse.evict(other.node, Some(other.count))).await?
+                && by(evictions_end, self.pulse.evict(other.node, Some(other.count)))
+                    .await
+                    .inspect_err(|_| self.evicting = Some((other.node, silence)))?
             {
-                let message =
-                    format!("node {} was silent for {silence:.1?} and has been evicted", other.node);
-                self.context.monitor.report(&other.node.to_string(), &faults::NODE_EVICTED.error(message));
-                self.context.store.announce(Wake::NODES);
+                self.report_evicted(other.node, silence);
                 roster
                     .nodes
                     .iter_mut()
@@ -245,6 +272,12 @@ impl Beating {
         self.for_visits.set(roster.clone());
         self.report.send_if_modified(|known| std::mem::replace(known, roster) != *known);
         Ok(())
+    }
+
+    fn report_evicted(&self, node: NodeId, silence: Duration) {
+        let message = format!("node {node} was silent for {silence:.1?} and has been evicted");
+        self.context.monitor.report(&node.to_string(), &faults::NODE_EVICTED.error(message));
+        self.context.store.announce(Wake::NODES);
     }
 }
 

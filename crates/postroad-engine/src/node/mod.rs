@@ -170,8 +170,9 @@ impl Node {
     }
 
     /// Waits until nothing that this node can handle is ready, running on any node, or waiting for a retry or a limit.
-    /// Delayed messages, paused queues and groups, and keys held by dead letters do not count. It also waits for the app's
-    /// projections and readers, unless they are paused or stuck. It looks in every store, so it is for tests and tools.
+    /// Delayed messages, paused queues and groups, and keys held by dead letters do not count, but a step of this node
+    /// does, until it has ended and is in the metrics. It also waits for the app's projections and readers, unless they are
+    /// paused or stuck. It looks in every store, so it is for tests and tools.
     pub async fn until_idle(&self) -> Result<()> {
         // Steps append events, and their readers send messages.
         let mut passed = None;
@@ -203,7 +204,9 @@ impl Node {
     }
 
     async fn until_handled(&self) -> Result<()> {
-        let (context, idle) = (&self.bus.0, |outlook: &Outlook| !outlook.busy && !outlook.retrying);
+        let context = &self.bus.0;
+        // A step is counted only after its commit has left the store idle.
+        let idle = |outlook: &Outlook| !outlook.busy && !outlook.retrying && context.running.is_settled();
         // Work may pass from a store that is yet to be looked at to one that has been.
         let mut clean_passes = 0;
         while clean_passes < 2 {

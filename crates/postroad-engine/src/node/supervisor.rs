@@ -96,7 +96,7 @@ pub(super) async fn supervise(context: &Arc<Context>, mut id: NodeId) -> Result<
         }
         set_phase(context, Phase::Rejoining);
         coordinator.shutdown().await;
-        let replaced_meanwhile = heartbeat.leave().await == Some(End::Replaced);
+        let replaced_meanwhile = heartbeat.leave(context).await == Some(End::Replaced);
         context.store.announce(Wake::NODES);
         match end {
             End::Stopped => return Ok(()),

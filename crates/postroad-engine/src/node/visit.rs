@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use postroad_core::store::{Profile, Pulse, Standing, StoreKind, Vitals, Wake};
 use postroad_core::{NodeId, Result, faults};
@@ -13,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::detector::Detector;
 use super::dispatcher::Dispatcher;
-use super::heartbeat::{Heartbeat, LEAVING, Order, Roster};
+use super::heartbeat::{Heartbeat, Order, Roster};
 use super::outline::Outline;
 use super::{Backoff, End, scheduler};
 use crate::context::Context;
@@ -23,6 +24,8 @@ use crate::wiring::Settings;
 
 /// In heartbeats: how often a visitor beats, and looks at the others.
 const LOOKS: u32 = 5;
+/// How long a node that is stopping tries to leave. Others evict its visitor anyway, once its host has left.
+const LEAVING: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(super) struct Host {

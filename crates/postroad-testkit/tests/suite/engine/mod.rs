@@ -7,6 +7,7 @@ mod handlers;
 mod harness;
 mod keys;
 pub mod lab;
+mod late_answers;
 mod messages;
 mod nodes;
 mod timers;

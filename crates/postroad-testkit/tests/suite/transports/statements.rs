@@ -142,7 +142,6 @@ async fn a_steps_statement_commits_its_sends_its_reply_and_its_record(store: Tes
     assert_eq!(bus.request::<postroad::GroupCounts>(postroad::Seal::of("g"), AGES).await.unwrap().done, 1);
     assert_eq!(bus.invoke::<u32>(Note(None, 20, String::new())).await.unwrap(), 7);
     node.until_idle().await.unwrap();
-    eventually("all are counted", async || metric(&node, "messages_handled_total") >= 3).await;
 
     assert_eq!(effects(bus).await, [10, 13, 20]);
     let out = depth(bus, "out").await;
