@@ -162,7 +162,9 @@ pub struct Aside {
     pub home: Lane,
     pub lease: Lease,
     pub seq: i64,
+    pub id: MessageId,
     /// Parks the key until its slot is with a node that has this handler, named by its normal open lane.
+    /// A message that is gone parks nothing.
     pub needs: Option<Lane>,
 }
 

@@ -29,19 +29,16 @@ impl Reading for Memory {
     async fn move_aside(&self, moves: &[Aside]) -> Result<()> {
         self.call(|tables| {
             tables.check_leases(moves.iter().map(|aside| aside.lease))?;
-            for &Aside { key, home, lease: Lease { slot, .. }, seq, needs } in moves {
-                let hold = tables.holds.entry(key).or_insert(Hold {
-                    slot,
-                    until: Some(tables.now),
-                    needs,
-                    line: None,
-                });
-                if needs.is_some() {
-                    (hold.until, hold.needs) = (None, needs);
-                }
+            for &Aside { key, home, lease: Lease { slot, .. }, seq, id, needs } in moves {
                 if let Some(mut row) = tables.take(home, seq) {
-                    row.message.lane = key;
+                    row.message.lane = if row.message.id == id { key } else { home };
                     tables.put(row);
+                }
+                let is_there = tables.messages.get(&(key, seq)).is_some_and(|row| row.message.id == id);
+                let until = Some(tables.now);
+                let hold = tables.holds.entry(key).or_insert(Hold { slot, until, needs, line: None });
+                if needs.is_some() {
+                    (hold.until, hold.needs) = if is_there { (None, needs) } else { (until, None) };
                 }
             }
             Ok(())

@@ -54,21 +54,21 @@ impl Messages for SqlStore {
     }
 
     async fn release(&self, node: NodeId, held: &[(Receipt, bool)]) -> Result<()> {
-        let mut groups = BTreeMap::<(Lane, bool), Vec<i64>>::new();
+        let mut groups = BTreeMap::<(Lane, bool), (Vec<i64>, Vec<MessageId>)>::new();
         for (receipt, ran) in held.iter().filter(|(receipt, ran)| *ran || receipt.keyed.is_none()) {
-            groups.entry((receipt.lane, *ran)).or_default().push(receipt.seq);
+            groups.entry((receipt.lane, *ran)).or_default().extend([(receipt.seq, receipt.id)]);
         }
         if groups.is_empty() {
             return Ok(());
         }
         let sql = format!(
             "update postroad.messages set owner = null, ran = ran or $5, alone = case when $5 then 0 else alone end {}
-             where {PICKED} and (key_lane is not null or owner = $6)",
+             where {PICKED} and id = any($7) and (key_lane is not null or owner = $6)",
             self.driver.dialect().renew
         );
         let mut session = self.driver.session(Access::Write).await?;
-        for ((lane, ran), seqs) in groups {
-            session.execute(&sql, &picked(lane, seqs, params![ran, node])).await?;
+        for ((lane, ran), (seqs, ids)) in groups {
+            session.execute(&sql, &picked(lane, seqs, params![ran, node, &ids[..]])).await?;
         }
         session.finish(None).await
     }

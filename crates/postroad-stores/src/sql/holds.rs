@@ -53,7 +53,7 @@ impl Reading for SqlStore {
         }
         let mut session = self.driver.session(Access::Write).await?;
         for ((home, needs), moves) in groups {
-            let seqs: Vec<_> = moves.iter().map(|aside| aside.seq).collect();
+            let (seqs, ids): (Vec<_>, Vec<_>) = moves.iter().map(|aside| (aside.seq, aside.id)).unzip();
             let mut keys: Vec<_> = moves.iter().map(|aside| aside.key).collect();
             keys.sort_unstable();
             keys.dedup();
@@ -64,8 +64,17 @@ impl Reading for SqlStore {
                            floor = least(h.floor, excluded.floor), needs = coalesce(excluded.needs, h.needs),
                            until = case when excluded.needs is null then h.until end";
             session.execute(sql, params![&keys[..], home.base(), seqs.iter().min().copied(), needs]).await?;
-            let sql = format!("update postroad.messages set lane = key_lane, owner = null where {PICKED}");
-            session.execute(&sql, &picked(home, seqs, &[])).await?;
+            let sql = format!(
+                "update postroad.messages set lane = key_lane, owner = null where {PICKED} and id = any($5)"
+            );
+            session.execute(&sql, &picked(home, seqs.clone(), params![&ids[..]])).await?;
+            if needs.is_some() {
+                let sql = "update postroad.holds as h set needs = null, until = postroad.now()
+                           where lane = any($1) and not exists (
+                               select 1 from postroad.messages m
+                               where m.lane = h.lane and m.seq = any($2) and m.id = any($3))";
+                session.execute(sql, params![&keys[..], seqs, &ids[..]]).await?;
+            }
         }
         session.finish(Some(&Fence::of_leases(moves.iter().map(|aside| aside.lease)))).await
     }

@@ -141,6 +141,24 @@ pub async fn a_parked_key_waits_for_a_node_with_its_handler(rig: Rig) {
     assert_eq!(bodies(&rig.reader(A).await.resume().await), ["1", "2"]);
 }
 
+pub async fn moving_a_message_that_is_gone_strands_neither_its_key_nor_what_has_its_number(rig: Rig) {
+    let mut node = rig.member(A).await;
+    let gone = rig.post([named("new", keyed("k", "gone")), keyed("other", "1")]).await[0].id;
+    let read = node.follow(9).await;
+    rig.purge(Shelf::Queued, &Filter { id: Some(gone), ..Filter::default() }, 9).await.unwrap();
+    let aside = node.aside(&read[0], Some(open("new")));
+    rig.move_aside(&[aside]).await.unwrap();
+    rig.move_aside(&[Aside { key: aside.key, id: gone, ..node.aside(&read[1], None) }]).await.unwrap();
+
+    assert_eq!(node.resume().await, []);
+    rig.post([keyed("k", "2")]).await;
+    node.rewind();
+    let mut read =
+        Vec::from_iter(node.follow(9).await.into_iter().map(|message| (message.key, message.held)));
+    read.sort();
+    assert_eq!(read, [(Some("k".into()), false), (Some("other".into()), false)]);
+}
+
 pub async fn holds_cannot_be_changed_under_an_old_lease(rig: Rig) {
     let mut node = rig.member(A).await;
     rig.post([keyed("k", "1"), keyed("k", "2")]).await;

@@ -92,6 +92,7 @@ macro_rules! conformance {
                 a_dead_letter_that_released_its_key_is_replayed_at_the_back
                 purging_what_blocks_a_key_lets_it_go_on
                 a_parked_key_waits_for_a_node_with_its_handler
+                moving_a_message_that_is_gone_strands_neither_its_key_nor_what_has_its_number
                 holds_cannot_be_changed_under_an_old_lease
             }
             tenants {

@@ -82,6 +82,8 @@ pub async fn a_release_costs_nothing_and_marks_what_ran(rig: Rig) {
     let held = [(&claimed[0], false), (&claimed[1], true), (&followed[0], true)];
     rig.release(A, &held.map(|(message, ran)| (node.receipt(message), ran))).await.unwrap();
     rig.release(B, &[(node.receipt(&claimed[2]), true)]).await.unwrap();
+    // A failover can give a lost message's number to another.
+    rig.release(A, &[(Receipt { id: claimed[0].id, ..node.receipt(&claimed[2]) }, true)]).await.unwrap();
     let state = |entry: Entry| (entry.claimed, entry.message.ran, entry.message.alone);
     let states = Vec::from_iter(rig.entries(Shelf::Queued).await.into_iter().map(state));
     assert_eq!(states, [(false, false, 0), (false, true, 0), (false, true, 0), (true, false, 0)]);

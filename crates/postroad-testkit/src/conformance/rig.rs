@@ -203,7 +203,7 @@ impl Reader<'_> {
 
     pub fn aside(&self, message: &Stored, needs: Option<Lane>) -> Aside {
         let Keyed { key, home, lease, .. } = self.receipt(message).keyed.expect("a keyed message");
-        Aside { key, home, lease, seq: message.seq, needs }
+        Aside { key, home, lease, seq: message.seq, id: message.id, needs }
     }
 
     /// A resume of every slot, with room to spare.

@@ -26,7 +26,7 @@ impl Inventory {
         }
         self.rewound.clear();
         self.unscanned.values_mut().for_each(|asked| *asked = true);
-        self.diverted = self.moves.iter().map(|(aside, _)| aside.key).collect();
+        self.diverted = self.moves.iter().map(|aside| aside.key).collect();
     }
 
     /// The next thing to tell the store, which must be told before it is asked for more.
@@ -35,7 +35,7 @@ impl Inventory {
             return Some(Request::Release(std::mem::take(&mut self.releases)));
         }
         if !self.moves.is_empty() {
-            return Some(Request::MoveAside(self.moves.iter().map(|(aside, _)| *aside).collect()));
+            return Some(Request::MoveAside(self.moves.clone()));
         }
         slots_too.then(|| self.take_left_slots(now)).filter(|slots| !slots.is_empty()).map(Request::GiveUp)
     }
@@ -46,7 +46,7 @@ impl Inventory {
 
     /// Notes that the first `count` moves have been made.
     pub fn moved(&mut self, count: usize) {
-        self.departed.extend(self.moves.drain(..count).map(|(aside, id)| (aside.seq, id)));
+        self.departed.extend(self.moves.drain(..count).map(|aside| (aside.seq, aside.id)));
         self.check_holds = true;
     }
 
@@ -131,7 +131,7 @@ impl Inventory {
         // Only a key's first message can park it: what comes before must still run.
         let needs = (!handled && !blocked && in_memory.is_none()).then(|| handler_lane(&message.address));
         in_memory.into_iter().for_each(|key| key.has_hold = true);
-        self.divert(Aside { key, home, lease, seq: message.seq, needs }, message.id);
+        self.divert(Aside { key, home, lease, seq: message.seq, id: message.id, needs });
     }
 
     fn admit(&mut self, queue: usize, mut message: Stored, keyed: Option<Keyed>, now: Instant) {
@@ -204,10 +204,8 @@ impl Inventory {
             }
             if first.seq < read_to && self.route(queue, &first.address).is_none() {
                 let needs = Some(handler_lane(&first.address));
-                self.divert(
-                    Aside { key: keyed.key, home, lease: keyed.lease, seq: first.seq, needs },
-                    first.id,
-                );
+                let (seq, id) = (first.seq, first.id);
+                self.divert(Aside { key: keyed.key, home, lease: keyed.lease, seq, id, needs });
             }
             for message in messages {
                 if message.seq >= read_to || self.route(queue, &message.address).is_none() {

@@ -120,7 +120,7 @@ pub(super) struct Inventory {
     rewound: BTreeSet<Lane>,
     /// Keys with messages in `moves`, or that got a hold since the present call began.
     diverted: BTreeSet<Lane>,
-    moves: Vec<(Aside, MessageId)>,
+    moves: Vec<Aside>,
     releases: Vec<(Receipt, bool)>,
     /// Lanes that are not read, since enough of their messages wait for a limit.
     shut: BTreeSet<Lane>,
@@ -230,7 +230,7 @@ impl Inventory {
                             if !lane.is_key() =>
                         {
                             self.queues[index].count(&follower, -1);
-                            self.divert(Aside { key, home: lane, lease: keyed.lease, seq, needs: None }, id);
+                            self.divert(Aside { key, home: lane, lease: keyed.lease, seq, id, needs: None });
                             self.releases
                                 .extend(follower.ticket.begun.then_some((follower.ticket.receipt, true)));
                         }
@@ -315,10 +315,10 @@ impl Inventory {
         self.departed.push((job.ticket.receipt.seq, job.ticket.receipt.id));
     }
 
-    fn divert(&mut self, aside: Aside, id: MessageId) {
-        self.known.insert((aside.seq, id));
+    fn divert(&mut self, aside: Aside) {
+        self.known.insert((aside.seq, aside.id));
         self.diverted.insert(aside.key);
-        self.moves.push((aside, id));
+        self.moves.push(aside);
     }
 
     /// A message was running alone in the last crash, so it is the only suspect, here and in the next pages.

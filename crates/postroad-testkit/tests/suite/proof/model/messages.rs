@@ -211,8 +211,14 @@ impl Model {
             in_slots.min_by_key(|(_, it, _)| it.seq).cloned().filter(|_| self.one_in(2))
         {
             let Keyed { key, home, lease, .. } = receipt.keyed.unwrap();
-            let aside =
-                Aside { key, home, lease, seq: message.seq, needs: self.one_in(5).then(|| open("n")) };
+            let aside = Aside {
+                key,
+                home,
+                lease,
+                seq: message.seq,
+                id: message.id,
+                needs: self.one_in(5).then(|| open("n")),
+            };
             self.held.retain(|(_, _, held)| *held != receipt);
             return self.answer(("aside", message.id, aside.needs), &self.rig.move_aside(&[aside]).await);
         }
