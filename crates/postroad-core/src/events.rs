@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::store::Era;
 use crate::{Error, MessageId, Result, Timestamp, faults};
 
 /// A stream. Its name is scoped by its tenant.
@@ -55,6 +56,8 @@ pub struct StoredEvent {
 pub struct Appending {
     pub stream: Stream,
     pub expected: Option<u64>,
+    /// The one in which its appender read events. In another it is a `CONFLICT`.
+    pub era: Option<Era>,
     pub facts: Vec<Fact>,
     pub marks: Option<String>,
 }
@@ -99,6 +102,12 @@ impl Appending {
         faults::VERSION_CONFLICT
             .error(format!("the stream {name:?} is at version {version}, and {expected} was expected"))
     }
+}
+
+/// In another era, the same positions and versions may be those of other events.
+pub fn check_era(read: Option<Era>, present: Option<Era>) -> Result<()> {
+    let why = "the database has restarted or failed over since the events were read";
+    if read.is_none() || read == present { Ok(()) } else { Err(faults::CONFLICT.error(why)) }
 }
 
 /// The last event of a stream, or zeros.

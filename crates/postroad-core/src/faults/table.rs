@@ -46,7 +46,7 @@ faults! {
             "A step ended, but its message had been purged, recovered or committed already, or a failover may have undone the step before it. Nothing was written."
             "Nothing, unless it keeps happening: then look for nodes that pause for longer than their timeout."
         11007 CONFLICT "conflict" "conflict" Info Retry Code
-            "A transaction met a deadlock, a serialization failure or a long lock. A step runs again at once, up to 10 times, before that costs an attempt."
+            "A transaction met a deadlock, a serialization failure or a long lock, or the database restarted after events were read. A step runs again at once, up to 10 times, before that costs an attempt."
             "If it is frequent, give the conflicting messages one key, or lock rows in one order."
         11008 TRANSACTION_ABORTED "transaction-aborted" "transaction_aborted" Error Retry Code
             "A handler returned success from a transaction that had already failed or ended. Nothing was committed."
@@ -101,7 +101,7 @@ faults! {
             "A SQLite store already has a node."
             "Stop the other process, use `Bus::connect` to send only, or move to PostgreSQL."
         13005 HEARTBEAT_FAILED "heartbeat-failed" "heartbeat_failed" Warning Retry Infrastructure
-            "A heartbeat did not reach the store. This node evicts nobody meanwhile, and others may evict it."
+            "A heartbeat, or a node's leaving, did not reach the store. This node evicts nobody meanwhile, and others may evict it."
             "Check the database and the network."
         13006 RUNTIME_STALLED "runtime-stalled" "runtime_stalled" Error Retry Code
             "The async runtime made no progress. The node gave up its membership, so that its work runs elsewhere."
@@ -357,8 +357,8 @@ faults! {
             "A snapshot was outdated or unreadable, or could not be saved. The aggregate was folded from its events, which is slower and as right."
             "Nothing after a deploy. If it goes on, make the state read back from JSON as it was, in under 1 MiB."
         23004 HISTORY_UNREACHABLE "history-unreachable" "history_unreachable" Error Wait Infrastructure
-            "Archived events could not be fetched, or fail their checksum, or events were deleted by hand. The read fails, and readers and steps wait."
-            "Restore the object or the access that the error names. If the archive has moved, use `postroad events relocate`."
+            "Archived events could not be fetched, or fail their checksum, or events were deleted by hand. The read fails, and readers and steps wait. An `EventReader` also fails once a failover has lost the event that it gave last."
+            "Restore the object or the access that the error names. If the archive has moved, use `postroad events relocate`. After a failover, start a new reader."
         23005 ARCHIVE_FAILED "archive-failed" "archive_failed" Error Refuse Infrastructure
             "A segment could not be written to the archive, or did not read back as it was written. Its events stay in the store."
             "Mend the folder or the bucket, and archive again."

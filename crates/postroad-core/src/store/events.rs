@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::AnyConnection;
+use super::{AnyConnection, Era};
 use crate::events::{Appending, StoredEvent, Stream, Written};
 use crate::readers::ReaderRow;
 use crate::{MessageId, Result, Timestamp};
@@ -26,7 +26,7 @@ pub trait Events: Send + Sync {
     async fn place_events(&self) -> Result<Tip>;
 
     /// Those of the `limit` positions after this one that are placed and not archived, in order. A page is bounded in bytes too.
-    async fn log(&self, after: u64, limit: usize) -> Result<Vec<StoredEvent>>;
+    async fn log(&self, after: u64, limit: usize) -> Result<LogPage>;
 
     /// As [`EventWork::stream`].
     async fn stream(&self, stream: &Stream, after: u64, limit: usize) -> Result<StreamPage>;
@@ -40,7 +40,8 @@ pub trait Events: Send + Sync {
     /// Up to `limit` documents of a folder, from this key on, by tenant and key. A page is bounded in bytes too.
     async fn documents(&self, folder: &Folder, from: &Key, limit: usize) -> Result<Vec<(Key, String)>>;
 
-    async fn document(&self, folder: &Folder, key: &Key) -> Result<Option<String>>;
+    /// With the era in which it was read.
+    async fn document(&self, folder: &Folder, key: &Key) -> Result<(Option<String>, Option<Era>)>;
 
     /// Removes up to `limit` documents of a folder, and returns how many that were.
     async fn clear(&self, folder: &Folder, limit: usize) -> Result<usize>;
@@ -51,8 +52,9 @@ pub trait Events: Send + Sync {
     /// The part of a segment that has the first archived event of a stream after this version.
     async fn extent(&self, stream: &Stream, after: u64) -> Result<Option<Piece>>;
 
-    /// Records a segment and removes its events. It does nothing, and returns `false`, if they are archived already.
-    async fn archive(&self, segment: &Segment, extents: &[Extent]) -> Result<bool>;
+    /// Records a segment and removes its events, which were read in `era`. It does nothing, and returns `false`, if
+    /// they are archived already or the era is another.
+    async fn archive(&self, segment: &Segment, extents: &[Extent], era: Option<Era>) -> Result<bool>;
 
     /// Notes that the segments at one location are now at another, and returns how many they are.
     async fn relocate(&self, from: &str, to: &str) -> Result<usize>;
@@ -63,6 +65,10 @@ pub trait Events: Send + Sync {
 #[async_trait]
 pub trait EventWork: Send {
     fn connection(&mut self) -> &mut AnyConnection;
+
+    async fn era(&mut self) -> Result<Option<Era>> {
+        Ok(None)
+    }
 
     /// Appends to all the streams, which stay locked, or fails with `VERSION_CONFLICT` and writes nothing.
     async fn append(&mut self, appends: &[Appending]) -> Result<Vec<Written>>;
@@ -110,7 +116,7 @@ pub struct Tip {
     /// Differs after any change to a reader's record.
     pub orders: i64,
     /// In another, the same positions may be those of other events.
-    pub era: Option<super::Era>,
+    pub era: Option<Era>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -118,6 +124,13 @@ pub struct StreamPage {
     /// The stream's, as the events were read.
     pub version: u64,
     pub events: Vec<StoredEvent>,
+    pub era: Option<Era>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LogPage {
+    pub events: Vec<StoredEvent>,
+    pub era: Option<Era>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -133,7 +146,7 @@ pub enum ReaderLock {
     /// Shared, in a transaction that is not the reader's own.
     Inline,
     /// Shared. The transaction is ended if it sits idle for this long. It is a conflict if the store's era is not the given one.
-    Batch(Duration, Option<super::Era>),
+    Batch(Duration, Option<Era>),
     /// It waits only a moment for the others, and is ended alike. It is the first call of its transaction.
     Alone(Duration),
 }

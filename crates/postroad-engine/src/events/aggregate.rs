@@ -118,7 +118,7 @@ impl EventReader<'_> {
             saved.iter_mut().for_each(|basis| basis.add(event.keys.living().map(|subject| subject.name)));
             if let Err(error) = aggregate.evolve(&mut folded.state, &event) {
                 let key = skip_key(&event.stored.stream, event.version());
-                if error.is_transient() || self.document(&Folder::skips(""), &key).await?.is_none() {
+                if error.is_transient() || self.document(&Folder::skips(""), &key).await?.0.is_none() {
                     self.context.monitor.count_error(&error);
                     return Err(error);
                 }

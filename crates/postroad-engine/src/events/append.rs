@@ -79,7 +79,7 @@ pub(super) fn seal(
         let stream = Stream { tenant: tenant.map(Into::into), name: stream };
         let facts =
             events.into_iter().map(|event| dress(event).fact(context, &stream)).collect::<Result<_>>()?;
-        Ok(Appending { stream, expected, facts, marks: None })
+        Ok(Appending { stream, expected, era: None, facts, marks: None })
     };
     appends.into_iter().map(seal).collect()
 }
@@ -131,11 +131,20 @@ impl Step {
     pub(super) async fn append_sealed(&mut self, mut appends: Vec<Appending>) -> Result<Vec<Appended>> {
         let context = self.context.clone();
         drafts(&mut appends).seal_or_erase(&context, self.within()).await?;
+        appends.iter_mut().for_each(|append| append.era = self.era);
         let (work, output) = self.write().await?;
         let written = Box::pin(inline::append(&context, work, &mut appends, output)).await;
-        let written = self.wrote(written).inspect_err(|error| context.monitor.count_error(error))?;
+        let written = self.wrote(written).inspect_err(|error| self.note_error(error))?;
         self.output.effects.appended += stored(&written);
         Ok(results(&context, &appends, &written))
+    }
+
+    /// Takes in an error of a read or an append. A conflict is counted when the step runs again.
+    pub(super) fn note_error(&mut self, error: &Error) {
+        self.kept_waiting |= error.is_outage();
+        if !error.is(faults::CONFLICT) {
+            self.context.monitor.count_error(error);
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use postroad_core::events::StoredEvent;
-use postroad_core::store::{Piece, Segment};
+use postroad_core::store::{Piece, Segment, Tip};
 use postroad_core::{Counter, Result, Timestamp, faults, limits};
 use postroad_stores::archive_location;
 
@@ -83,7 +83,8 @@ async fn run(context: &Context, Archive { age, before, location }: Archive) -> R
         (None, Some(latest)) => latest.whole.location,
         (given, _) => archive_location(given.as_deref().unwrap_or(DEFAULT_FOLDER))?,
     };
-    let (head, before) = (context.head().await?, before.min(store.now().await?.minus(age)));
+    let Tip { head, era, .. } = context.place_all().await?;
+    let before = before.min(store.now().await?.minus(age));
     let mut archived = Archived { events: 0, segments: 0, location };
     loop {
         let after = context.guard(false, store.segment(None)).await?.map_or(0, |latest| latest.last);
@@ -92,7 +93,8 @@ async fn run(context: &Context, Archive { age, before, location }: Archive) -> R
             && events.len() < SEGMENT_EVENTS
             && bytes < limits::BATCH_BYTES
         {
-            let page = log_page(context, after + events.len() as u64, SEGMENT_EVENTS - events.len()).await?;
+            let page =
+                log_page(context, era, after + events.len() as u64, SEGMENT_EVENTS - events.len()).await?;
             let (old, all) = (page.iter().take_while(|event| event.at <= before).count(), page.len());
             bytes += page.iter().map(|event| event.fact.size()).sum::<usize>();
             events.extend(page.into_iter().take(old));
@@ -112,7 +114,8 @@ async fn run(context: &Context, Archive { age, before, location }: Archive) -> R
             faults::ARCHIVE_FAILED
                 .error(format!("cannot archive to {}, so the events stay: {why}", whole.location))
         })?;
-        if context.guard(true, store.archive(&Segment { first, last, began, whole }, &extents)).await? {
+        let segment = Segment { first, last, began, whole };
+        if context.guard(true, store.archive(&segment, &extents, era)).await? {
             context.monitor.count(Counter::EventsArchived, count);
             (archived.events, archived.segments) = (archived.events + count as u64, archived.segments + 1);
         }

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 use std::vec::IntoIter;
 
 use postroad_core::Counter;
-use postroad_core::events::{StoredEvent, Stream};
-use postroad_core::store::{EventWork, Folder, Key, StreamPage, Tip};
-use postroad_core::{Error, Result, Timestamp, faults, limits};
+use postroad_core::events::{StoredEvent, Stream, check_era};
+use postroad_core::store::{Era, EventWork, Folder, Key, StreamPage, Tip};
+use postroad_core::{Error, MessageId, Result, Timestamp, faults, limits};
 use tokio::time::Instant;
 
 use super::{Event, segment};
@@ -37,10 +37,14 @@ impl Context {
 
     /// A position at or after that of every event that has committed.
     pub async fn head(&self) -> Result<u64> {
+        Ok(self.place_all().await?.head)
+    }
+
+    pub async fn place_all(&self) -> Result<Tip> {
         loop {
             let tip = self.place().await?;
             if !tip.more {
-                return Ok(tip.head);
+                return Ok(tip);
             }
         }
     }
@@ -59,11 +63,18 @@ fn gone(what: String) -> Error {
         .error(format!("{what} is neither in the store nor in its archive: restore it"))
 }
 
-/// The events that follow a position that is before the head. There is at least one, and if they come from the
-/// archive, there may be more than `limit`.
-pub(crate) async fn log_page(context: &Context, after: u64, limit: usize) -> Result<Vec<StoredEvent>> {
+/// The events that follow a position that is before the head of `era`. There is at least one, and if they come from
+/// the archive, there may be more than `limit`.
+pub(crate) async fn log_page(
+    context: &Context,
+    era: Option<Era>,
+    after: u64,
+    limit: usize,
+) -> Result<Vec<StoredEvent>> {
     let (store, place) = (&context.store, |event: &StoredEvent| event.position.unwrap_or(0));
-    let mut events = unbroken(context.guard(false, store.log(after, limit)).await?, after, place);
+    let page = context.guard(false, store.log(after, limit)).await?;
+    check_era(era, page.era)?;
+    let mut events = unbroken(page.events, after, place);
     if events.is_empty()
         && let Some(segment) = context.guard(false, store.segment(Some(after + 1))).await?
     {
@@ -83,6 +94,10 @@ pub struct EventReader<'a> {
     page: IntoIter<Event>,
     /// The last version or position that there was.
     pub(super) end: Option<u64>,
+    /// The one in which the end was found.
+    era: Option<Era>,
+    /// The id and the time of the event at `after`, and the era in which it was last seen there.
+    last: Option<((MessageId, Timestamp), Option<Era>)>,
 }
 
 impl Bus {
@@ -108,13 +123,13 @@ impl Step {
 
 impl EventReader<'_> {
     fn new(context: &Arc<Context>, stream: Option<Stream>) -> Self {
-        let page = IntoIter::default();
-        Self { context: context.clone(), step: None, stream, after: 0, as_of: None, page, end: None }
+        let (step, after, as_of, page, end, era, last) = Default::default();
+        Self { context: context.clone(), step, stream, after, as_of, page, end, era, last }
     }
 
     /// Begins after this version of the stream, or this position among all events.
     pub fn after(self, place: u64) -> Self {
-        Self { after: place, page: IntoIter::default(), ..self }
+        Self { after: place, page: IntoIter::default(), last: None, ..self }
     }
 
     /// Leaves out the events that were appended after this time.
@@ -125,6 +140,8 @@ impl EventReader<'_> {
     /// Returns `None` once it has given every event that had committed when it began. A later call looks again.
     /// After an error it can be called again, and misses nothing. It skips the wholly encrypted events of erased
     /// subjects.
+    ///
+    /// If a failover has lost the event that it gave last, it fails with `HISTORY_UNREACHABLE` from then on.
     pub async fn next(&mut self) -> Result<Option<Event>> {
         loop {
             let Some(event) = self.page.next() else {
@@ -144,6 +161,7 @@ impl EventReader<'_> {
                 return Ok(None);
             }
             self.after = if self.stream.is_some() { stored.version } else { stored.position.unwrap_or(0) };
+            self.last = Some(((stored.fact.id, stored.at), self.era));
             if !is_late && (self.context.tenant.is_none() || self.context.tenant == stored.stream.tenant) {
                 if !event.is_erased() {
                     return Ok(Some(event));
@@ -163,8 +181,11 @@ impl EventReader<'_> {
     }
 
     fn note(&mut self, error: &Error) {
-        self.context.monitor.count_error(error);
-        self.step.iter_mut().for_each(|step| step.kept_waiting |= error.is_outage());
+        self.end = None;
+        match &mut self.step {
+            Some(step) => step.note_error(error),
+            None => self.context.monitor.count_error(error),
+        }
     }
 
     fn transaction(&mut self) -> Option<&mut (dyn EventWork + 'static)> {
@@ -182,19 +203,43 @@ impl EventReader<'_> {
 
     /// Reads the next page, and notes the end.
     async fn read(&mut self) -> Result<Vec<StoredEvent>> {
-        let (context, after) = (self.context.current().await?, self.after);
+        let events = self.read_after(self.after).await?;
+        if let Some((last, _)) = self.last.filter(|(_, era)| *era != self.era) {
+            let again = self.read_after(self.after - 1).await?;
+            if again.first().is_none_or(|event| (event.fact.id, event.at) != last) {
+                let why = "a failover has lost the event that this reader gave last: start a new reader";
+                return Err(faults::HISTORY_UNREACHABLE.error(why));
+            }
+            self.last = Some((last, self.era));
+        }
+        Ok(events)
+    }
+
+    /// Notes the era of a read. The pages up to one end have one era, and so has all that a step reads.
+    fn enter(&mut self, era: Option<Era>) -> Result<()> {
+        check_era(self.end.and(self.era), era)?;
+        self.era = era;
+        let Some(step) = &mut self.step else { return Ok(()) };
+        step.era = step.era.or(era);
+        check_era(step.era, era)
+    }
+
+    async fn read_after(&mut self, after: u64) -> Result<Vec<StoredEvent>> {
+        let context = self.context.current().await?;
         let Some(stream) = self.stream.clone() else {
-            let end = match self.end {
-                Some(end) => end,
-                None => *self.end.insert(context.head().await?),
-            };
-            return if after < end { log_page(&context, after, PAGE).await } else { Ok(Vec::new()) };
+            if self.end.is_none() {
+                let tip = context.place_all().await?;
+                (self.end, self.era) = (Some(tip.head), tip.era);
+            }
+            let has_more = Some(after) < self.end;
+            return if has_more { log_page(&context, self.era, after, PAGE).await } else { Ok(Vec::new()) };
         };
         limits::check_text("the stream's name", &stream.name)?;
-        let StreamPage { version, events } = match self.transaction() {
+        let StreamPage { version, events, era } = match self.transaction() {
             Some(transaction) => transaction.stream(&stream, after, PAGE).await?,
             None => context.guard(false, context.store.stream(&stream, after, PAGE)).await?,
         };
+        self.enter(era)?;
         self.end.get_or_insert(version);
         if version <= after {
             return Ok(Vec::new());
@@ -211,10 +256,11 @@ impl EventReader<'_> {
         }
     }
 
-    /// Goes on from a version, and returns whether the stream has come that far.
-    pub(super) async fn leap(&mut self, version: u64) -> Result<bool> {
+    /// Goes on from a version that was read in `era`, and returns whether the stream has come that far.
+    pub(super) async fn leap(&mut self, version: u64, era: Option<Era>) -> Result<bool> {
         self.after = version;
         self.turn_page().await?;
+        check_era(era, self.era).inspect_err(|error| self.note(error))?;
         let is_there = self.end.is_some_and(|end| end >= version);
         if !is_there {
             (self.after, self.end) = (0, None);
@@ -222,12 +268,17 @@ impl EventReader<'_> {
         Ok(is_there)
     }
 
-    pub(super) async fn document(&mut self, folder: &Folder, key: &Key) -> Result<Option<String>> {
+    /// With its era, unless it is read in the step's transaction, as the events are then.
+    pub(super) async fn document(
+        &mut self,
+        folder: &Folder,
+        key: &Key,
+    ) -> Result<(Option<String>, Option<Era>)> {
         let context = self.context.current().await?;
         let found = match self.transaction() {
             Some(transaction) => {
                 let found = transaction.documents(folder, std::slice::from_ref(key), false).await;
-                found.map(|mut found| found.pop().map(|(_, body)| body))
+                found.map(|mut found| (found.pop().map(|(_, body)| body), None))
             }
             None => context.guard(false, context.store.document(folder, key)).await,
         };

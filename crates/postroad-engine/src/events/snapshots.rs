@@ -139,7 +139,8 @@ impl EventReader<'_> {
             return Ok(None);
         };
         limits::check_text("the stream's name", &stream.name)?;
-        let Some(json) = self.document(&Folder::snapshots(&aggregate.name), &key(&stream)).await? else {
+        let (Some(json), era) = self.document(&Folder::snapshots(&aggregate.name), &key(&stream)).await?
+        else {
             return Ok(None);
         };
         let code = aggregate.code(&self.context, snapshots.revision);
@@ -153,7 +154,7 @@ impl EventReader<'_> {
             }),
         };
         let why: BoxError = match read() {
-            Ok(folded) => match self.leap(folded.version).await? {
+            Ok(folded) => match self.leap(folded.version, era).await? {
                 true => return Ok(Some((folded, subjects))),
                 false => "it is ahead of the stream".into(),
             },

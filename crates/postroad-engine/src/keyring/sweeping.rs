@@ -37,7 +37,7 @@ pub(super) async fn sweep(main: &Arc<Context>, swept: &mut i64) -> Result<()> {
         stores.push(main.at(site).await?);
     }
     for context in &stores {
-        let noted = context.guard(false, context.store.document(&folder, &key)).await?;
+        let (noted, _) = context.guard(false, context.store.document(&folder, &key)).await?;
         let noted = noted.and_then(|json| serde_json::from_str::<Place>(&json).ok());
         let number = noted.map_or(0, |(number, _)| number);
         let found = keys.list_subjects(SubjectList::Erased { after: number.saturating_sub(1) }, 1).await?;

@@ -74,8 +74,8 @@ impl Worker {
         from: u64,
         end: u64,
     ) -> Result<Stride> {
-        let (context, size) = (self.context.clone(), self.definition.batch);
-        let read = |after: u64| log_page(&context, after, (end - after).min(size as u64) as usize);
+        let (context, era, size) = (self.context.clone(), self.era, self.definition.batch);
+        let read = |after: u64| log_page(&context, era, after, (end - after).min(size as u64) as usize);
         if lane.from != from || lane.to <= from {
             (lane.from, lane.to) = (from, from);
             let mut page = match lane.ahead.take() {
@@ -204,7 +204,7 @@ impl Worker {
             Stride::Culprit(error) => {
                 let event = lane.events.remove(0).stored;
                 let (key, mut note) = (passed::key(position(&event)), None);
-                let skipped = self
+                let (skipped, _) = self
                     .context
                     .guard(false, self.context.store.document(&Folder::skips(&name), &key))
                     .await?;

@@ -181,8 +181,9 @@ impl Worker {
         let gaps = checkpoints.iter().map(|checkpoint| (checkpoint.rebuilt, checkpoint.position.max(head)));
         let gap = gaps.filter(|(from, to)| from < to).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         let (mut after, end) = gap.unwrap_or_default();
+        let era = work.era().await?;
         while after < end {
-            let page = log_page(&self.context, after, self.definition.batch).await?;
+            let page = log_page(&self.context, era, after, self.definition.batch).await?;
             after = page.last().map_or(u64::MAX, position);
             let mut events = Vec::from_iter(page.into_iter().filter_map(|stored| {
                 let (checkpoint, at) =

@@ -59,7 +59,7 @@ impl ProjectionHandle {
         };
         let (context, name) = self.place().await?;
         shard_at(&records::load(&context, &name).await?.ok_or_else(|| records::missing(&context, &name))?)?;
-        let event = Box::pin(log_page(&context, position - 1, 1)).await?.swap_remove(0);
+        let event = Box::pin(log_page(&context, None, position - 1, 1)).await?.swap_remove(0);
         let skipped = PassedEvent::new(&event, why, records::now(&context).await?);
         let noted = self.steer(|state, now| {
             let shard = shard_at(state)?;

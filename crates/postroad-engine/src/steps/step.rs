@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use postroad_core::groups::Halt;
-use postroad_core::store::{EventWork, Receipt, StoreKind, Transaction};
+use postroad_core::store::{Era, EventWork, Receipt, StoreKind, Transaction};
 use postroad_core::{Error, MessageId, NodeId, faults};
 
 use super::{Delivery, Output, Subject};
@@ -24,6 +24,8 @@ pub struct Step {
     pub(crate) transaction: Mutex<Option<Box<dyn Transaction>>>,
     /// It is waiting for the store to open its transaction, or that failed.
     pub(crate) kept_waiting: bool,
+    /// The one in which it has read events.
+    pub(crate) era: Option<Era>,
     /// Why its transaction has only part of a write, and so must not commit.
     pub(super) broken: Option<Error>,
     pub(crate) output: Output,
@@ -44,6 +46,7 @@ impl Step {
             held,
             transaction,
             kept_waiting: false,
+            era: None,
             broken,
             output,
         }

@@ -106,11 +106,12 @@ impl Events for Memory {
         .await
     }
 
-    async fn log(&self, after: u64, limit: usize) -> Result<Vec<StoredEvent>> {
+    async fn log(&self, after: u64, limit: usize) -> Result<LogPage> {
         self.call(|tables| {
             let range = tables.events.log.range(after.saturating_add(1)..);
             let events = range.take_while(|(position, _)| **position - after <= limit as u64);
-            Ok(page(events.map(|(_, event)| event.clone()), |event| event.fact.size()))
+            let events = page(events.map(|(_, event)| event.clone()), |event| event.fact.size());
+            Ok(LogPage { events, era: None })
         })
         .await
     }
@@ -145,8 +146,9 @@ impl Events for Memory {
         .await
     }
 
-    async fn document(&self, folder: &Folder, key: &Key) -> Result<Option<String>> {
-        self.call(|tables| Ok(tables.events.documents.get(&(folder.clone(), key.clone())).cloned())).await
+    async fn document(&self, folder: &Folder, key: &Key) -> Result<(Option<String>, Option<Era>)> {
+        let place = (folder.clone(), key.clone());
+        self.call(|tables| Ok((tables.events.documents.get(&place).cloned(), None))).await
     }
 
     async fn clear(&self, folder: &Folder, limit: usize) -> Result<usize> {
@@ -180,7 +182,7 @@ impl Events for Memory {
         .await
     }
 
-    async fn archive(&self, segment: &Segment, extents: &[Extent]) -> Result<bool> {
+    async fn archive(&self, segment: &Segment, extents: &[Extent], _: Option<Era>) -> Result<bool> {
         self.call(|tables| {
             let (events, positions) = (&mut tables.events, segment.first..=segment.last);
             if !positions.clone().all(|position| events.log.contains_key(&position)) {

@@ -68,7 +68,7 @@ impl Overlay {
             .take_while(|event| event.version <= seen);
         let own = self.events.iter().filter(|event| event.stream == *stream && event.version > after);
         let all = stored.chain(own).take_while(|event| event.version - after <= limit as u64);
-        StreamPage { version, events: page(all.cloned(), |event| event.fact.size()) }
+        StreamPage { version, events: page(all.cloned(), |event| event.fact.size()), era: None }
     }
 
     fn document(&self, tables: &EventTables, place: &(Folder, Key)) -> Option<String> {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use postroad_core::events::Appending;
-use postroad_core::store::{Shadow, Tip};
+use postroad_core::store::{Era, Shadow, Tip};
 use postroad_core::{Result, lock};
 
 use super::pool::Pool;
@@ -28,17 +28,18 @@ impl Sequencer {
 }
 
 /// An append in one statement, which selects the stream's version and time, and then `also`. It has no row if the
-/// stream is not at the expected version.
+/// stream is not at the expected version, or the era is another.
 pub(super) fn append<'a>(append: &'a Appending, also: &str) -> (String, Vec<Param<'a>>) {
-    let Appending { stream, expected, facts, marks } = append;
+    let Appending { stream, expected, era, facts, marks } = append;
     let head = match expected {
         Some(1..) => {
             "update postroad.streams set version = version + $2, at = greatest(at, postroad.now())
-             where id = $1 and version = $3"
+             where id = $1 and version = $3 and ($11 is null or $11 = postroad.era())"
         }
         _ => {
-            "insert into postroad.streams as s values ($1, $2, postroad.now()) on conflict (id)
-             do update set version = s.version + $2, at = greatest(s.at, excluded.at)
+            "insert into postroad.streams as s
+             select $1, $2, postroad.now() where $11 is null or $11 = postroad.era()
+             on conflict (id) do update set version = s.version + $2, at = greatest(s.at, excluded.at)
              where s.version = coalesce($3, s.version)"
         }
     };
@@ -63,6 +64,7 @@ pub(super) fn append<'a>(append: &'a Appending, also: &str) -> (String, Vec<Para
         "version - $2 + n, id, type, meta, body
          from head, unnest($7, $8, $9, $10) with ordinality as new (id, type, meta, body, n)"
     };
+    params.push(era.map(Era::get).into());
     let sql = format!(
         "with head as ({head} returning version, at), stored as (
              insert into postroad.events (stream_id, stream, tenant, marks, at, version, id, type, meta, body)

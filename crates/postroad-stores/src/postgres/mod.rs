@@ -107,6 +107,7 @@ set local enable_seqscan = on; select pg_advisory_xact_lock(hashtext('@schema'),
     head: "postroad.head()",
     unhex: "decode(hex, 'hex')",
     row_id: "ctid",
+    era: "(select postroad.era())",
     origin: "(extract(epoch from pg_postmaster_start_time()) * 1000000)::bigint + tableoid::bigint",
 };
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
-use postroad_core::events::{Appending, Written};
+use postroad_core::events::{Appending, Written, check_era};
 use postroad_core::store::{AnyConnection, ReaderLock, Shadow, Wake};
 use postroad_core::{Result, faults};
 use sqlx::postgres::PgArguments;
@@ -254,10 +254,9 @@ impl Session for PgSession<'_> {
             self.script("set transaction isolation level read committed").await?;
         }
         let sql = "select postroad.era() from postroad.lock_reader($1, $2, $3)";
-        let present: i64 = (self as &mut dyn Session).one(sql, params![name, alone, idle]).await?;
+        let present = (self as &mut dyn Session).one(sql, params![name, alone, idle]).await?;
         match lock {
-            ReaderLock::Batch(_, Some(era)) if era.get() != present => Err(faults::CONFLICT
-                .error(format!("the database has restarted or failed over since {name:?} read its events"))),
+            ReaderLock::Batch(_, era) => check_era(era, present),
             _ => Ok(()),
         }
     }

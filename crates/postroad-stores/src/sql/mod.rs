@@ -100,6 +100,8 @@ pub(crate) struct Dialect {
     pub unhex: &'static str,
     /// The column that says where a row is.
     pub row_id: &'static str,
+    /// An expression for the era, or null if no commit can be lost under a running process.
+    pub era: &'static str,
     /// An expression on a row for a number that changes when its server is replaced or its table is restored.
     pub origin: &'static str,
 }

@@ -1,7 +1,7 @@
 //! Parameters and rows, in a form that no database owns.
 
 use postroad_core::ledger::Line;
-use postroad_core::store::{History, Payload, Stored};
+use postroad_core::store::{Era, History, Payload, Stored};
 use postroad_core::{
     Address, CorrelationId, Error, InstanceId, Lane, MessageId, NodeId, Result, Timestamp, faults, limits,
 };
@@ -166,6 +166,12 @@ impl FromRow for MessageId {
             }
             _ => Err(unexpected("id")),
         }
+    }
+}
+
+impl FromRow for Era {
+    fn from_row(row: &mut Row) -> Result<Self> {
+        Self::new(row.get()?).ok_or_else(|| unexpected("era"))
     }
 }
 

@@ -94,6 +94,7 @@ static DIALECT: Dialect = Dialect {
     head: "max(coalesce((select max(position) from postroad.events), 0), coalesce((select max(last) from postroad.segments), 0))",
     unhex: "unhex(hex)",
     row_id: "rowid",
+    era: "null",
     origin: "0",
 };
 

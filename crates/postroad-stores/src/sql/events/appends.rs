@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use postroad_core::events::{Appending, Head, Written, plan};
+use postroad_core::events::{Appending, Head, Written, check_era, plan};
 use postroad_core::store::{Tail, Wake};
 use postroad_core::{MessageId, Result, Timestamp, hex};
 
@@ -56,6 +56,9 @@ pub(super) async fn append(session: &mut (dyn Session + '_), appends: &[Appendin
         && let Some(written) = session.append_at_once(append).await?
     {
         return Ok(vec![written]);
+    }
+    if let Some(read) = appends.iter().find_map(|append| append.era) {
+        check_era(Some(read), super::era(session).await?)?;
     }
     let (before, now) = lock(session, appends.iter().map(|append| append.stream.id())).await?;
     let (given, mut seen) = (Vec::from_iter(appends.iter().flat_map(Appending::given_ids)), BTreeSet::new());

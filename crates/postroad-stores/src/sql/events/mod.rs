@@ -6,7 +6,7 @@ mod pages;
 mod work;
 
 use async_trait::async_trait;
-use postroad_core::events::{Appending, StoredEvent, Stream, Written};
+use postroad_core::events::{Appending, Stream, Written};
 use postroad_core::readers::ReaderRow;
 use postroad_core::store::*;
 use postroad_core::{Result, Timestamp, faults};
@@ -33,6 +33,10 @@ impl FromRow for Piece {
 }
 
 const READERS: &str = "select name, part, version, state from postroad.readers";
+
+async fn era(session: &mut (dyn Session + '_)) -> Result<Option<Era>> {
+    session.one(&format!("select {}", session.dialect().era), &[]).await
+}
 
 impl SqlStore {
     /// An append takes several statements, and half of them would leave a gap in a stream for good.
@@ -83,10 +87,10 @@ impl Events for SqlStore {
         self.driver.place_events().await
     }
 
-    async fn log(&self, after: u64, limit: usize) -> Result<Vec<StoredEvent>> {
+    async fn log(&self, after: u64, limit: usize) -> Result<LogPage> {
         let mut session = self.driver.session(Access::Read).await?;
-        let events = pages::log(&mut *session, after, limit).await?;
-        session.finish(None).await.map(|()| events)
+        let page = pages::log(&mut *session, after, limit).await?;
+        session.finish(None).await.map(|()| page)
     }
 
     async fn stream(&self, stream: &Stream, after: u64, limit: usize) -> Result<StreamPage> {
@@ -118,13 +122,18 @@ impl Events for SqlStore {
         session.finish(None).await.map(|()| page)
     }
 
-    async fn document(&self, Folder { owner, name }: &Folder, (tenant, key): &Key) -> Result<Option<String>> {
-        let sql = "select body from postroad.documents where owner = $1 and folder = $2 and tenant = $3 and key = $4";
-        Ok(self
-            .query(Access::Read, sql, params![&**owner, &**name, &**tenant, &**key])
-            .await?
-            .pop()
-            .flatten())
+    async fn document(
+        &self,
+        Folder { owner, name }: &Folder,
+        (tenant, key): &Key,
+    ) -> Result<(Option<String>, Option<Era>)> {
+        let sql = format!(
+            "select (select body from postroad.documents
+                     where owner = $1 and folder = $2 and tenant = $3 and key = $4), {}",
+            self.driver.dialect().era
+        );
+        let mut rows = self.query(Access::Read, &sql, params![&**owner, &**name, &**tenant, &**key]).await?;
+        Ok(rows.pop().unwrap_or_default())
     }
 
     async fn clear(&self, Folder { owner, name }: &Folder, limit: usize) -> Result<usize> {
@@ -158,6 +167,7 @@ impl Events for SqlStore {
         &self,
         Segment { first, last, began, whole }: &Segment,
         extents: &[Extent],
+        read_in: Option<Era>,
     ) -> Result<bool> {
         let (first, last) = (int(*first), int(*last));
         let mut session = self.driver.session(Access::Patient).await?;
@@ -173,7 +183,8 @@ impl Events for SqlStore {
             &*whole.object
         ];
         let remove = "delete from postroad.events where position between $1 and $2";
-        if session.execute(sql, row).await? == 0
+        if era(&mut *session).await? != read_in
+            || session.execute(sql, row).await? == 0
             || session.execute(remove, params![first, last]).await? as i64 != last - first + 1
         {
             return session.rollback().await.map(|()| false);

@@ -1,7 +1,7 @@
 //! Pages of events. Positions and versions have no gaps, so a page is a range, whatever the query's plan.
 
 use postroad_core::events::{Fact, StoredEvent, Stream};
-use postroad_core::store::StreamPage;
+use postroad_core::store::{LogPage, StreamPage};
 use postroad_core::{Result, limits};
 
 use super::int;
@@ -24,7 +24,7 @@ impl FromRow for Sized {
     }
 }
 
-/// Reads the events that `source` has in the range `($1, $2]`. Large payloads take a second query, for as many
+/// Reads the events that `source` joins in the range `($1, $2]`. Large payloads take a second query, for as many
 /// events as fit in a page.
 async fn page(
     session: &mut (dyn Session + '_),
@@ -37,30 +37,30 @@ async fn page(
     loop {
         let payload = ["meta", "body", "bytes"].map(|c| format!("case when {SIZE} <= {most} then e.{c} end"));
         let sql = format!(
-            "select {first}, {SIZE}, e.version, e.position, e.at, e.tenant, e.stream, e.marks, e.id, e.type, {} {source}",
+            "select {first}, {}, {SIZE}, e.version, e.position, e.at, e.tenant, e.stream, e.marks, e.id, e.type, {}
+             from (select 1) one {source}",
+            session.dialect().era,
             payload.join(", ")
         );
         let range = params![int(after), int(after.saturating_add(limit as u64))];
-        let rows: Vec<(u64, Sized)> = session.query(&sql, &[range, more].concat()).await?;
-        let version = rows.first().map_or(0, |(version, _)| *version);
+        let rows: Vec<(u64, _, Sized)> = session.query(&sql, &[range, more].concat()).await?;
+        let (version, era) = rows.first().map_or((0, None), |(version, era, _)| (*version, *era));
         let mut events =
-            Vec::from_iter(rows.into_iter().filter_map(|(_, Sized(size, event))| Some((size, event?))));
+            Vec::from_iter(rows.into_iter().filter_map(|(.., Sized(size, event))| Some((size, event?))));
         events.sort_by_key(|(_, event)| order(event));
         if events.iter().all(|(size, _)| *size <= most) {
-            return Ok(StreamPage { version, events: events.into_iter().map(|(_, event)| event).collect() });
+            let events = events.into_iter().map(|(_, event)| event).collect();
+            return Ok(StreamPage { version, events, era });
         }
         limit = statements(&events, |(size, _)| *size).next().map_or(1, <[_]>::len);
         most = i32::MAX as usize;
     }
 }
 
-pub(super) async fn log(
-    session: &mut (dyn Session + '_),
-    after: u64,
-    limit: usize,
-) -> Result<Vec<StoredEvent>> {
-    let source = ("0", "from postroad.events e where e.position > $1 and e.position <= $2");
-    Ok(page(session, source, &[], (after, limit), |event| event.position.unwrap_or(0)).await?.events)
+pub(super) async fn log(session: &mut (dyn Session + '_), after: u64, limit: usize) -> Result<LogPage> {
+    let source = ("0", "left join postroad.events e on e.position > $1 and e.position <= $2");
+    let page = page(session, source, &[], (after, limit), |event| event.position.unwrap_or(0)).await?;
+    Ok(LogPage { events: page.events, era: page.era })
 }
 
 pub(super) async fn stream(
@@ -69,8 +69,7 @@ pub(super) async fn stream(
     after: u64,
     limit: usize,
 ) -> Result<StreamPage> {
-    let source = "from postroad.streams s
-                  left join postroad.events e on e.stream_id = $3 and e.version > $1 and e.version <= $2
-                  where s.id = $3";
-    page(session, ("s.version", source), params![stream.id()], (after, limit), |event| event.version).await
+    let source = "left join postroad.events e on e.stream_id = $3 and e.version > $1 and e.version <= $2";
+    let version = "coalesce((select version from postroad.streams where id = $3), 0)";
+    page(session, (version, source), params![stream.id()], (after, limit), |event| event.version).await
 }

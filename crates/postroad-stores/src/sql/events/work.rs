@@ -16,6 +16,10 @@ impl EventWork for StepTransaction<'_> {
         self.0.connection()
     }
 
+    async fn era(&mut self) -> Result<Option<Era>> {
+        super::era(&mut *self.0).await
+    }
+
     async fn append(&mut self, appends: &[Appending]) -> Result<Vec<Written>> {
         appends::append(&mut *self.0, appends).await
     }

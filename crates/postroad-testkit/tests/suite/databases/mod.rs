@@ -4,6 +4,7 @@ mod access;
 mod connections;
 mod contract;
 mod from_sql;
+mod lost_events;
 mod migrations;
 mod parking;
 mod plans;

@@ -55,19 +55,12 @@ async fn a_dead_node_is_evicted_wherever_the_store_is_quick_enough_for_a_beat() 
     let url = format!("{}&pooler=true", proxy.url(&db.url));
     let node = shop().heartbeat(QUICK_BEAT, Duration::from_secs(6)).start(url).await.unwrap();
     proxy.delay(Duration::from_millis(100));
-    // An eviction whose time runs out during its COMMIT is not reported. Another dead node then takes its place.
-    let dead = "insert into postroad.nodes (id, timeout_ms, app, profile)
-                select (select max(id) + 1 from postroad.nodes), 100, 'other', '{}'
-                where not exists (select from postroad.nodes where app = 'other' and standing < 2)";
-    eventually("a dead node is evicted", async || {
-        db.sql(dead).await;
-        seen(&node, faults::NODE_EVICTED) > 0
-    })
-    .await;
+    db.sql("insert into postroad.nodes (id, timeout_ms, app, profile) values (3, 100, 'other', '{}')").await;
+    eventually("the dead node is evicted", async || seen(&node, faults::NODE_EVICTED) == 1).await;
 }
 
 /// Promotes a new standby, which has all that the primary has now.
-fn promoted(primary: &Postgres) -> Postgres {
+pub(super) fn promoted(primary: &Postgres) -> Postgres {
     let standby = primary.standby();
     standby.promote();
     standby
@@ -145,14 +138,14 @@ async fn no_form_of_the_fence_lets_a_step_pass_one_that_a_failover_has_undone() 
 
 /// Keeps job 2 waiting.
 #[derive(Default)]
-struct Gate {
-    reached: SetOnce<()>,
-    open: SetOnce<()>,
+pub(super) struct Gate {
+    pub reached: SetOnce<()>,
+    pub open: SetOnce<()>,
     is_in_transaction: bool,
 }
 
 impl Gate {
-    async fn pass(&self, n: i64) {
+    pub async fn pass(&self, n: i64) {
         if n == 2 {
             let _ = self.reached.set(());
             self.open.wait().await;

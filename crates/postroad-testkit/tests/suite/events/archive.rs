@@ -41,7 +41,7 @@ async fn reads_and_rebuilds_fall_through_to_the_archive(store: TestStore) {
     let (first, second) =
         tokio::join!(bus.archive(Archive::older_than(DAY)), bus.archive(Archive::older_than(DAY)));
     assert_eq!((first.unwrap().events + second.unwrap().events, objects(&store).len()), (2, 2));
-    assert_eq!(bus.store().log(0, 100).await.unwrap().len(), 1);
+    assert_eq!(bus.store().log(0, 100).await.unwrap().events.len(), 1);
 
     assert_eq!((stream(bus, "a").await, stream(bus, "b").await), (vec![1, 2, 5, 6], vec![3, 4]));
     assert_eq!(contents(&bus.stream("a").after(1).collect().await.unwrap()), [2, 5, 6]);
@@ -107,7 +107,7 @@ async fn a_copy_that_does_not_read_back_removes_nothing(store: TestStore) {
     is_refused(bus.archive(all_to(&store)).await, faults::ARCHIVE_FAILED, "the events stay");
     is_refused(bus.archive(all_to(&store).to("s3://key:secret@bucket")).await, faults::BAD_STORE_URL, "AWS_");
     assert_eq!(
-        (bus.store().log(0, 9).await.unwrap().len(), sighted(&bus.metrics(), faults::ARCHIVE_FAILED)),
+        (bus.store().log(0, 9).await.unwrap().events.len(), sighted(&bus.metrics(), faults::ARCHIVE_FAILED)),
         (2, 1)
     );
 }
@@ -142,7 +142,7 @@ async fn an_archive_in_s3_is_written_read_and_missed(store: TestStore) {
     bus.append_all([added("a", [1, 2]), added("b", [3])]).await.unwrap();
     let archived =
         postroad(&format!("events archive --before now --to s3://{}/cold --json", S3::BUCKET)).await.object();
-    assert_eq!((&archived["archived"], bus.store().log(0, 9).await.unwrap().len()), (&3.into(), 0));
+    assert_eq!((&archived["archived"], bus.store().log(0, 9).await.unwrap().events.len()), (&3.into(), 0));
     assert_eq!(postroad("events read b --json").await.each("body"), serde_json::json!([3]));
     assert_eq!(postroad("events read --json").await.each("body"), serde_json::json!([1, 2, 3]));
     let distrusting =

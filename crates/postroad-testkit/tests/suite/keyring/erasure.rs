@@ -219,7 +219,7 @@ async fn a_snapshot_of_several_subjects_goes_with_any_of_them(store: TestStore) 
     let app = quick("clinic").decide(&ward(), |_: &Diagnosed| "ward".into(), |_, it| Ok::<_, ()>(it.clone()));
     let node = start(app, &store).await;
     let (bus, folder) = (node.bus(), postroad_core::store::Folder::snapshots("ward"));
-    let snapshot = async || bus.store().document(&folder, &(String::new(), "ward".into())).await.unwrap();
+    let snapshot = async || bus.store().document(&folder, &(String::new(), "ward".into())).await.unwrap().0;
     let admit = async |who: &str| bus.request::<serde_json::Value>(diagnosed(who, who), AGES).await.unwrap();
     for who in ["ada", "bob", "eve"] {
         admit(who).await;

@@ -22,6 +22,7 @@ impl Model {
         Appending {
             stream: self.stream(),
             expected,
+            era: None,
             facts: (0..1 + self.below(2)).map(fact).collect(),
             marks: None,
         }
@@ -30,10 +31,11 @@ impl Model {
     /// Archives the oldest events that are left, or tries those of the last segment again.
     pub(super) async fn archive(&mut self) {
         let last = self.rig.segment(None).await.unwrap();
-        let events = self.rig.log(last.as_ref().map_or(0, |it| it.last), 1 + self.below(3)).await.unwrap();
+        let LogPage { events, era } =
+            self.rig.log(last.as_ref().map_or(0, |it| it.last), 1 + self.below(3)).await.unwrap();
         let checksum = self.entropy.message_id();
         if let Some(last) = last.filter(|_| self.one_in(4)) {
-            self.answer("again", &self.rig.archive(&last, &[]).await);
+            self.answer("again", &self.rig.archive(&last, &[], era).await);
         } else if let Some((first, last)) = events.first().zip(events.last()) {
             let whole =
                 Piece { location: self.any(&["x", "y"]).into(), object: "o".into(), bytes: 0..9, checksum };
@@ -47,7 +49,7 @@ impl Model {
             let extent = |(stream, version)| Extent { stream, version, bytes: 1..version + 1, checksum };
             self.answer(
                 &segment,
-                &self.rig.archive(&segment, &Vec::from_iter(ends.into_iter().map(extent))).await,
+                &self.rig.archive(&segment, &Vec::from_iter(ends.into_iter().map(extent)), era).await,
             );
         }
         let position = 1 + self.below(6) as u64;
@@ -79,8 +81,9 @@ impl Model {
         }
         let head = self.rig.place_events().await.unwrap().head;
         let (after, limit) = (self.below(head as usize + 1) as u64, 1 + self.below(3));
-        self.answer(("log", head, after, limit), &self.rig.log(after, limit).await);
-        self.answer("stream", &self.rig.stream(&self.stream(), self.below(3) as u64, limit).await);
+        self.answer(("log", head, after, limit), &self.rig.log(after, limit).await.map(|page| page.events));
+        let page = self.rig.stream(&self.stream(), self.below(3) as u64, limit).await;
+        self.answer("stream", &page.map(|page| (page.version, page.events)));
         self.answer("documents", &self.rig.documents(&folder, &key, limit).await);
         self.answer("readers", &self.rig.readers(None).await);
     }
