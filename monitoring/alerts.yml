@@ -246,7 +246,7 @@ groups:
           severity: warning
           fault: "13005"
         annotations:
-          summary: "A heartbeat did not reach the store. This node evicts nobody meanwhile, and others may evict it."
+          summary: "A heartbeat, or a node's leaving, did not reach the store. This node evicts nobody meanwhile, and others may evict it."
           description: "Check the database and the network."
       - alert: PostroadRuntimeStalled
         expr: sum by (job) (increase(postroad_fault_runtime_stalled_total[15m])) > 0 or sum by (job) (postroad_fault_runtime_stalled_total unless postroad_fault_runtime_stalled_total offset 15m) > 0
@@ -875,8 +875,8 @@ groups:
           severity: critical
           fault: "23004"
         annotations:
-          summary: "Archived events could not be fetched, or fail their checksum, or events were deleted by hand. The read fails, and readers and steps wait."
-          description: "Restore the object or the access that the error names. If the archive has moved, use `postroad events relocate`."
+          summary: "Archived events could not be fetched, or fail their checksum, or events were deleted by hand. The read fails, and readers and steps wait. An `EventReader` also fails once a failover has lost the event that it gave last."
+          description: "Restore the object or the access that the error names. If the archive has moved, use `postroad events relocate`. After a failover, start a new reader."
       - alert: PostroadArchiveFailed
         expr: sum by (job) (increase(postroad_fault_archive_failed_total[15m])) > 0 or sum by (job) (postroad_fault_archive_failed_total unless postroad_fault_archive_failed_total offset 15m) > 0
         labels:
