@@ -11,7 +11,7 @@ use postroad_core::lock;
 
 use super::load::Capacity;
 
-/// A reading is stale after this many periods, but never so soon that a late wake-up is enough.
+/// A reading is stale once the next has taken this many periods, but never so soon that a busy core is enough.
 const STALE_PERIODS: u32 = 3;
 const MIN_STALE: Duration = Duration::from_secs(1);
 
@@ -27,8 +27,8 @@ pub struct Meter {
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Latest {
-    /// When it was read or last looked at, and its age then.
-    at: Option<(Instant, Duration)>,
+    /// While the monitors are being read: when that began or was last looked at, and how long it had taken then.
+    pending: Option<(Instant, Duration)>,
     monitors: Option<u8>,
     depth: Option<u8>,
 }
@@ -38,7 +38,9 @@ impl Meter {
     pub fn start(capacity: Capacity, period: Duration) -> Self {
         let Capacity { monitors, full_at, .. } = capacity;
         let (running, dropped) = mpsc::channel();
-        let latest = Arc::new(Mutex::new(Latest::default()));
+        // There is no reading until the monitors have answered once.
+        let pending = Some((Instant::now(), Duration::MAX));
+        let latest = Arc::new(Mutex::new(Latest { pending, ..Latest::default() }));
         let stale_after = (!monitors.is_empty()).then(|| period.saturating_mul(STALE_PERIODS).max(MIN_STALE));
         let meter = Self { latest: latest.clone(), stale_after, full_at, _running: running };
         if monitors.is_empty() {
@@ -49,13 +51,14 @@ impl Meter {
                 let readings = monitors.iter().filter_map(|monitor| {
                     catch_unwind(AssertUnwindSafe(|| lock(monitor).read())).ok().flatten().and_then(points)
                 });
-                let (highest, now) = (readings.max(), Instant::now());
-                let mut latest = lock(&latest);
-                (latest.monitors, latest.at) = (highest, Some((now, Duration::ZERO)));
-                drop(latest);
+                let highest = readings.max();
+                let mut answered = lock(&latest);
+                (answered.monitors, answered.pending) = (highest, None);
+                drop(answered);
                 if dropped.recv_timeout(period) != Err(RecvTimeoutError::Timeout) {
                     return;
                 }
+                lock(&latest).pending = Some((Instant::now(), Duration::ZERO));
             }
         });
         if let Err(error) = spawned {
@@ -73,9 +76,10 @@ impl Meter {
         let mut latest = lock(&self.latest);
         let fresh = self.stale_after.is_none_or(|limit| {
             // One look ages it by a period at most, so that a pause of the whole process does not make it stale.
-            latest.at =
-                latest.at.map(|(at, age)| (now, age.saturating_add((now - at).min(limit / STALE_PERIODS))));
-            latest.at.is_some_and(|(_, age)| age <= limit)
+            latest.pending = latest
+                .pending
+                .map(|(at, age)| (now, age.saturating_add((now - at).min(limit / STALE_PERIODS))));
+            latest.pending.is_none_or(|(_, age)| age <= limit)
         });
         latest.monitors.max(latest.depth).filter(|_| fresh)
     }

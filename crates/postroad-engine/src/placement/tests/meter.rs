@@ -51,13 +51,23 @@ fn blocked_monitor_leaves_no_reading_until_it_answers() {
 
 #[test]
 fn pause_of_the_process_leaves_the_reading_fresh() {
-    let (readings, next) = mpsc::channel();
-    let meter = Meter::start(Capacity::new().monitor(move || next.recv().ok()), PERIOD);
+    let ((readings, next), (begins, begun)) = (mpsc::channel(), mpsc::channel());
+    let monitor = move || begins.send(()).ok().and_then(|()| next.recv().ok());
+    let meter = Meter::start(Capacity::new().monitor(monitor), PERIOD);
     readings.send(30.0).unwrap();
-    await_load(&meter, Some(30));
+    assert_eq!(begun.iter().take(2).count(), 2);
     let now = Instant::now();
     let looks = [1, 2, 3, 4].map(|hours| meter.load_at(now + Duration::from_secs(3600 * hours)));
     assert_eq!((looks[0], looks[3]), (Some(30), None));
+}
+
+#[test]
+fn thread_that_wakes_late_leaves_the_reading_fresh() {
+    let hour = Duration::from_secs(3600);
+    let meter = Meter::start(Capacity::new().monitor(|| Some(30.0)), hour);
+    await_load(&meter, Some(30));
+    let now = Instant::now();
+    assert_eq!([1, 2, 3, 4, 5].map(|hours| meter.load_at(now + hour * hours)), [Some(30); 5]);
 }
 
 #[test]
