@@ -6,20 +6,14 @@ use postroad::{Aggregate, App, Append, Bus, EventReader, Outgoing, Step, faults}
 use postroad_core::MessageId;
 use postroad_core::store::{Extent, Piece, Segment};
 use postroad_testkit::conformance::refusal;
+use postroad_testkit::patiently;
 use postroad_testkit::servers::{Postgres, Proxy};
-use postroad_testkit::{eventually, patiently};
 
-use super::recovery::{Gate, promoted};
+use super::recovery::{Gate, fail_over, promoted};
 use super::shop::*;
 
 async fn append(bus: &Bus, n: i64) {
     bus.append(Append::to("stream").event(Job(n))).await.unwrap();
-}
-
-async fn fail_over(proxy: &Proxy, standby: &Postgres, bus: &Bus) {
-    proxy.retarget(standby.port());
-    proxy.cut();
-    eventually("the store is back", async || bus.store().now().await.is_ok()).await;
 }
 
 async fn rest(reader: &mut EventReader<'_>) -> Result<Vec<i64>, postroad::Error> {
@@ -46,11 +40,11 @@ async fn a_reader_goes_on_after_a_failover_only_if_its_last_event_is_still_there
         assert_eq!(rest(reader).await.unwrap(), [0, 5]);
     }
 
-    fail_over(&proxy, &standby, &bus).await;
-    for n in [9, 10] {
+    fail_over(&proxy, &standby, &**bus.store()).await;
+    for (news, n) in [(vec![], 9), (vec![9], 10)] {
         for (early, late) in early.iter_mut().zip(&mut late) {
             assert_eq!(refusal(rest(late).await), "history-unreachable");
-            assert_eq!(rest(early).await.unwrap(), [9][..usize::from(n == 10)]);
+            assert_eq!(rest(early).await.unwrap(), news);
         }
         append(&bus, n).await;
     }
@@ -71,7 +65,7 @@ async fn an_archive_removes_no_event_that_has_the_position_of_a_lost_one() {
         bus.store().log(0, 9).await.unwrap()
     };
     let lost = append_and_read(5).await;
-    fail_over(&proxy, &standby, &bus).await;
+    fail_over(&proxy, &standby, &**bus.store()).await;
     let new = append_and_read(9).await;
 
     let checksum = MessageId::derive(&["checksum"]);
@@ -111,7 +105,7 @@ async fn a_step_appends_nothing_that_it_has_decided_on_lost_events() {
     }
     patiently(gate.reached.wait()).await;
 
-    fail_over(&proxy, &standby, bus).await;
+    fail_over(&proxy, &standby, &**bus.store()).await;
     append(bus, 9).await;
     gate.open.set(()).unwrap();
     node.until_idle().await.unwrap();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use postroad::{App, Append, Bus, Event, Fold, Node, Outgoing, Projection, Step, faults};
-use postroad_core::store::{Outcome, Shelf};
+use postroad_core::store::{Outcome, Shelf, Store};
 use postroad_testkit::conformance::*;
 use postroad_testkit::servers::{Postgres, Proxy};
 use postroad_testkit::{Kind, TestStore, eventually, patiently};
@@ -66,6 +66,13 @@ pub(super) fn promoted(primary: &Postgres) -> Postgres {
     standby
 }
 
+/// Leads the proxy to the standby, and waits until the store answers from there.
+pub(super) async fn fail_over(proxy: &Proxy, standby: &Postgres, store: &dyn Store) {
+    proxy.retarget(standby.port());
+    proxy.cut();
+    eventually("the store is back", async || store.now().await.is_ok()).await;
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn work_moves_to_the_new_primary_while_the_old_one_stays_up_read_only() {
     let Some(primary) = Postgres::start() else { return };
@@ -102,9 +109,7 @@ async fn after_a_failover_that_lost_commits_a_number_is_not_taken_for_its_old_me
     let new = Rig::at(&standby.url(old.name())).await;
     new.post([keyed("k", "new")]).await;
     assert_eq!(new.shelf(Shelf::Queued).await[0].seq, lost.seq);
-    proxy.retarget(standby.port());
-    proxy.cut();
-    eventually("the store is back", async || rig.now().await.is_ok()).await;
+    fail_over(&proxy, &standby, &*rig).await;
     assert_eq!(refusal(rig.commit(A, &[node.step(&lost, Outcome::Done)]).await), "claim-lost");
     assert!(node.read(&slots(), &[], 1).await.unwrap().reset);
     node.rewind();
@@ -223,9 +228,7 @@ async fn a_projection_applies_no_event_that_a_failover_has_lost() {
     node.bus().append(event(2)).await.unwrap();
     patiently(gate.reached.wait()).await;
 
-    proxy.retarget(standby.port());
-    proxy.cut();
-    eventually("the store is back", async || node.bus().store().now().await.is_ok()).await;
+    fail_over(&proxy, &standby, &**node.bus().store()).await;
     // It gets the position that the lost one had.
     node.bus().append(event(9)).await.unwrap();
     gate.open.set(()).unwrap();
